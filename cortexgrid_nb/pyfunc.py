@@ -21,8 +21,8 @@ from cortexgrid_nb.replica_context import get_replica_context
 from cortexgrid_nb.runtime import asgi
 from cortexgrid_nb.runtime.http_error import HTTPError
 from cortexgrid_nb.runtime.replica import output
-from cortexgrid_nb.runtime.replica.endpoints import Endpoints
-from cortexgrid_nb.runtime.replica.runner import ModelRunner
+from cortexgrid_nb.runtime.replica.http.endpoints import Endpoints
+from cortexgrid_nb.runtime.replica.model.runner import ModelRunner
 
 _app = FastAPI(openapi_url=None)
 

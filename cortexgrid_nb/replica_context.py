@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
 
 class ReplicaContext(Protocol):
+    reserved_vram_mib: int
+    """What the model has reserved on each of its GPUs; 0 if it states no amount or has no GPU."""
+
+    def add_hook(self, kind: str, callback: Callable[[], object]) -> None:
+        """Call `callback` with the class's own hooks of `kind`: on_stop, on_suspend, on_resume or health_check."""
+
     def load_model(self, family: str, suffix: str, run_name: str) -> Path: ...
 
     def model_config(self, family: str, suffix: str, run_name: str) -> dict[str, str]: ...

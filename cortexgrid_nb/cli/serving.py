@@ -149,7 +149,7 @@ def collect_garbage(options: argparse.Namespace) -> int:
     """free what no version and no deployment uses"""
     from cortexgrid_nb.client.connection import find_existing_grid
     from cortexgrid_nb.registry.models import Registry
-    from cortexgrid_nb.runtime.node_disk import inspect_disk
+    from cortexgrid_nb.runtime.node.disk import inspect_disk
 
     file_count, size_bytes, home = 0, 0, Home()
     if grid := find_existing_grid():

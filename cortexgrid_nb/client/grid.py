@@ -33,7 +33,7 @@ from cortexgrid_nb.records import (
 from cortexgrid_nb.registry.models import Config, PathLike, Registry, validate_config, validate_requirements
 from cortexgrid_nb.registry.sources import is_mlflow_uri, parse_source
 from cortexgrid_nb.registry.usage import measure_store_usage
-from cortexgrid_nb.runtime.node_disk import inspect_disk
+from cortexgrid_nb.runtime.node.disk import inspect_disk
 from cortexgrid_nb.store.keys import NamedKey, generate_key, hash_key, parse_model_patterns
 from cortexgrid_nb.store.store import Store
 

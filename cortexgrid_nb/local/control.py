@@ -24,7 +24,7 @@ from cortexgrid_nb.local.environment import create_ray_environment
 from cortexgrid_nb.local.home import Home, Run
 from cortexgrid_nb.local.layout import Simulate, describe_nodes, detect_nodes, parse_simulated_nodes
 from cortexgrid_nb.local.mlflow_server import create_mlflow_credentials
-from cortexgrid_nb.runtime.fork_server import NODE_CACHE_VARIABLE, SOCKET_VARIABLE
+from cortexgrid_nb.runtime.node.fork_server import NODE_CACHE_VARIABLE, SOCKET_VARIABLE
 from cortexgrid_nb.runtime.serve_settings import (
     REPLICA_VARIABLES,
     create_haproxy_variables,

@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from cortexgrid_nb.runtime.fork_server import USER_ENVIRONMENT_VARIABLE
+from cortexgrid_nb.runtime.node.fork_server import USER_ENVIRONMENT_VARIABLE
 
 
 def create_ray_environment(directory: Path, token: Path) -> dict[str, str]:

@@ -11,7 +11,7 @@ from cortexgrid_nb.local.home import Run
 from cortexgrid_nb.local.layout import NodeSpec
 from cortexgrid_nb.placement.selectors import LOCAL_NODE_NAME, NAME_LABEL, SIMULATED_LABEL, VRAM
 from cortexgrid_nb.records import MIB
-from cortexgrid_nb.runtime import fork_server
+from cortexgrid_nb.runtime.node import fork_server
 
 SIMULATED_CPUS = 16
 SIMULATED_RAM = 64 * 1024 * MIB

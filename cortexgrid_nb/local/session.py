@@ -15,7 +15,7 @@ from cortexgrid_nb.local.home import Home, Run
 from cortexgrid_nb.local.mlflow_server import start_mlflow_server
 from cortexgrid_nb.local.ray_nodes import start_nodes
 from cortexgrid_nb.placement.selectors import ON_HEAD
-from cortexgrid_nb.runtime import fork_server
+from cortexgrid_nb.runtime.node import fork_server
 from cortexgrid_nb.store.documents import CREDENTIAL_KEY
 from cortexgrid_nb.store.store import Store
 

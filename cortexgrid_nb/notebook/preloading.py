@@ -7,7 +7,7 @@ import threading
 from typing import Any
 
 from cortexgrid_nb.errors import CortexGridError
-from cortexgrid_nb.runtime.fork_server import LARGE_LIBRARIES
+from cortexgrid_nb.runtime.node.fork_server import LARGE_LIBRARIES
 
 IMPORT_STATEMENT = re.compile(r"(?:^|;)[ \t]*(?:from[ \t]+(\w+)[\w.]*[ \t]+import|import[ \t]+([\w., \t]+))", re.M)
 

@@ -11,8 +11,8 @@ from cortexgrid_nb.placement.snapshot import ResourceAssignment
 from cortexgrid_nb.protocol.schemas import RunningCall, Usage
 from cortexgrid_nb.records import ModelRef
 from cortexgrid_nb.runtime.access import ModelAccess
-from cortexgrid_nb.runtime.fork_server import get_node_cache
-from cortexgrid_nb.runtime.output_file import FinalOutput
+from cortexgrid_nb.runtime.node.fork_server import get_node_cache
+from cortexgrid_nb.runtime.node.output_file import FinalOutput
 from cortexgrid_nb.store.documents import Release
 
 # A client of any release finds the controller under this name, in order to replace it.

@@ -21,7 +21,7 @@ from cortexgrid_nb.records import ModelRef, ModelRequirements
 from cortexgrid_nb.registry.models import Registry
 from cortexgrid_nb.registry.usage import measure_store_usage
 from cortexgrid_nb.runtime.controller.history import HistoryRecorder
-from cortexgrid_nb.runtime.replica.request_log import RequestLog, RequestTrace
+from cortexgrid_nb.runtime.replica.http.request_log import RequestLog, RequestTrace
 from cortexgrid_nb.store.history import HISTORY
 from cortexgrid_nb.store.store import Store, encode_document
 from cortexgrid_nb.store.tree import File, Tree

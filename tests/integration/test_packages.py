@@ -18,7 +18,7 @@ import pytest
 import cortexgrid_nb as cg
 from cortexgrid_nb.bundle.distributions import parse_requirements, pin_requirements
 from cortexgrid_nb.bundle.manifest import Requirement
-from cortexgrid_nb.runtime.packages import find_unsatisfied, get_overlay_path, install_requirements
+from cortexgrid_nb.runtime.node.packages import find_unsatisfied, get_overlay_path, install_requirements
 
 BUILD_BACKEND = """
 import glob, shutil

@@ -17,7 +17,7 @@ from pathlib import Path
 from cortexgrid_nb.records import ModelRef, ModelRequirements
 from cortexgrid_nb.runtime.http_error import HTTPError
 from cortexgrid_nb.runtime.messages import Settings
-from cortexgrid_nb.runtime.replica.runner import ModelRunner, NeedsNewInstance
+from cortexgrid_nb.runtime.replica.model.runner import ModelRunner, NeedsNewInstance
 from cortexgrid_nb.store.documents import Release
 from cortexgrid_nb.store.store import Store, encode_document
 

@@ -23,8 +23,8 @@ from support.more_cases import MORE_CASES
 
 from cortexgrid_nb import BundleError
 from cortexgrid_nb.bundle.build import build_bundle
-from cortexgrid_nb.runtime.replica.arguments import Arguments
-from cortexgrid_nb.runtime.replica.results import to_json
+from cortexgrid_nb.runtime.replica.http.arguments import Arguments
+from cortexgrid_nb.runtime.replica.http.results import to_json
 from cortexgrid_nb.store.store import encode_document
 
 CASES = json.loads((Path(__file__).parents[1] / "data" / "notebook_cases.json").read_text()) + MORE_CASES

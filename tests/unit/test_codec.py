@@ -24,8 +24,8 @@ from support import skip_unless
 from cortexgrid_nb import ModelError
 from cortexgrid_nb.protocol import codec
 from cortexgrid_nb.runtime.http_error import HTTPError
-from cortexgrid_nb.runtime.replica.arguments import Arguments
-from cortexgrid_nb.runtime.replica.results import to_json
+from cortexgrid_nb.runtime.replica.http.arguments import Arguments
+from cortexgrid_nb.runtime.replica.http.results import to_json
 
 ARRAYS = [
     np.arange(6, dtype=">i2").reshape(2, 3).T,

@@ -20,7 +20,7 @@ from cortexgrid_nb.gpu.simulated import SimulatedDriver
 from cortexgrid_nb.gpu.suspension import GPUProcess, InsufficientMemory
 from cortexgrid_nb.local import layout
 from cortexgrid_nb.local.environment import create_ray_environment
-from cortexgrid_nb.runtime import fork_server
+from cortexgrid_nb.runtime.node import fork_server
 from cortexgrid_nb.runtime.replica.resources import choose_thread_count
 
 GIB = 2**30

@@ -17,9 +17,9 @@ import cortexgrid_nb as cg
 from cortexgrid_nb.client.history import History, parse_since
 from cortexgrid_nb.records import ModelRef
 from cortexgrid_nb.runtime import access
-from cortexgrid_nb.runtime.replica.endpoint import Endpoint
-from cortexgrid_nb.runtime.replica.request_log import RequestLog, RequestTrace
-from cortexgrid_nb.runtime.replica.threads import ModelThreads
+from cortexgrid_nb.runtime.replica.http.endpoint import Endpoint
+from cortexgrid_nb.runtime.replica.http.request_log import RequestLog, RequestTrace
+from cortexgrid_nb.runtime.replica.model.threads import ModelThreads
 from cortexgrid_nb.store import history
 from cortexgrid_nb.store.documents import DeploymentRecord
 from cortexgrid_nb.store.keys import NamedKey, hash_key, parse_model_patterns

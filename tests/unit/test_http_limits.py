@@ -10,7 +10,7 @@ from cortexgrid_nb.records import ModelRef
 from cortexgrid_nb.runtime import asgi
 from cortexgrid_nb.runtime.gateway import app as gateway_app
 from cortexgrid_nb.runtime.messages import MAX_QUEUED_REQUESTS, Admission, AdmissionStatus
-from cortexgrid_nb.runtime.replica.server import Handling, ReplicaServer
+from cortexgrid_nb.runtime.replica.http.server import Handling, ReplicaServer
 
 REF = ModelRef("a", "b", "c")
 

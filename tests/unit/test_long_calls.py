@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from cortexgrid_nb.runtime.replica.long_calls import LongCallDetector
+from cortexgrid_nb.runtime.replica.model.long_calls import LongCallDetector
 
 
 @pytest.mark.parametrize(

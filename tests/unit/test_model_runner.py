@@ -15,9 +15,10 @@ from support.loader import call_endpoint, create_release, send_request, start_ru
 
 from cortexgrid_nb.bundle.build import build_bundle
 from cortexgrid_nb.runtime.http_error import HTTPError
-from cortexgrid_nb.runtime.replica import output, streams
-from cortexgrid_nb.runtime.replica import runner as runner_module
-from cortexgrid_nb.runtime.replica.runner import NeedsNewInstance
+from cortexgrid_nb.runtime.replica import output
+from cortexgrid_nb.runtime.replica.model import runner as runner_module
+from cortexgrid_nb.runtime.replica.model import streams
+from cortexgrid_nb.runtime.replica.model.runner import NeedsNewInstance
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from cortexgrid_nb.calling.curl import FILE_ANNOTATION
 from cortexgrid_nb.errors import InvalidRequest
 from cortexgrid_nb.notebook.render import render
 from cortexgrid_nb.protocol.codec import is_instance
-from cortexgrid_nb.runtime.replica.results import to_json
+from cortexgrid_nb.runtime.replica.http.results import to_json
 
 TEXT_ANNOTATIONS = ("str", "str | None", "Optional[str]")
 FRAME_ANNOTATION = re.compile(r"\bDataFrame\b")

@@ -21,8 +21,8 @@ from cortexgrid_nb.protocol.schemas import PROTOCOL
 from cortexgrid_nb.records import ROUTE_ROOT
 from cortexgrid_nb.runtime.actors.controller import GridController
 from cortexgrid_nb.runtime.actors.gateway import GatewayReplica
-from cortexgrid_nb.runtime.fork_server import NODE_CACHE_VARIABLE
 from cortexgrid_nb.runtime.messages import CONTROLLER_NAME, GATEWAY_APP, GATEWAY_DEPLOYMENT, NAMESPACE, Settings
+from cortexgrid_nb.runtime.node.fork_server import NODE_CACHE_VARIABLE
 from cortexgrid_nb.runtime.ray_adapter import internals
 from cortexgrid_nb.runtime.ray_adapter.applications import (
     DEPLOYMENT_OPTIONS,

@@ -13,8 +13,8 @@ from starlette.types import Message
 from cortexgrid_nb.runtime.messages import ReplicaSpec, Settings
 from cortexgrid_nb.runtime.ray_adapter.forwarding import run_forwarded
 from cortexgrid_nb.runtime.ray_adapter.ingress import bypass_request_wrapper
+from cortexgrid_nb.runtime.replica.http.server import ReplicaServer
 from cortexgrid_nb.runtime.replica.lifecycle import ReplicaLifecycle
-from cortexgrid_nb.runtime.replica.server import ReplicaServer
 
 
 @serve.ingress()

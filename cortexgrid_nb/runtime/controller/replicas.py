@@ -20,7 +20,7 @@ from cortexgrid_nb.runtime.messages import (
     ReplicaStatus,
     ReplicaTargetState,
 )
-from cortexgrid_nb.runtime.output_file import FinalOutput, describe_crash
+from cortexgrid_nb.runtime.node.output_file import FinalOutput, describe_crash
 
 MAX_EXITED_IDS = 1000
 PEAK_HYSTERESIS = 1.05

@@ -1,1 +1,1 @@
-"""The processes that run once on each node."""
+"""What runs once on each node: its monitor, its fork server, its disk and its packages."""

@@ -13,10 +13,10 @@ import psutil
 from cortexgrid_nb.errors import CortexGridError
 from cortexgrid_nb.gpu.driver import GPU, MIB, select_visible_gpus
 from cortexgrid_nb.protocol.schemas import NodeDisk
-from cortexgrid_nb.runtime import node_disk
 from cortexgrid_nb.runtime.gpu_driver import create_driver
 from cortexgrid_nb.runtime.messages import NodeReport, ProcessId, Settings
-from cortexgrid_nb.runtime.output_file import FinalOutput, read_final_output
+from cortexgrid_nb.runtime.node import disk as node_disk
+from cortexgrid_nb.runtime.node.output_file import FinalOutput, read_final_output
 from cortexgrid_nb.store.documents import CREDENTIAL_KEY
 from cortexgrid_nb.store.store import Store
 

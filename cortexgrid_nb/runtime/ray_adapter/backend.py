@@ -18,9 +18,9 @@ from cortexgrid_nb.placement.selectors import NODE_ID
 from cortexgrid_nb.placement.snapshot import Node
 from cortexgrid_nb.protocol.schemas import PROTOCOL, ControllerInfo, NodeDisk
 from cortexgrid_nb.records import ModelRef
-from cortexgrid_nb.runtime import fork_server, packages
 from cortexgrid_nb.runtime.backend import ApplicationSpec, ApplicationStatus, NodeResources
 from cortexgrid_nb.runtime.messages import NodeReport, ProcessId, ReplicaSpec, Settings
+from cortexgrid_nb.runtime.node import fork_server, packages
 from cortexgrid_nb.runtime.ray_adapter import internals
 from cortexgrid_nb.runtime.ray_adapter.applications import Applications, create_runtime_env
 from cortexgrid_nb.runtime.ray_adapter.leases import Leases

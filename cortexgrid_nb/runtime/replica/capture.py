@@ -10,8 +10,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from cortexgrid_nb.runtime.node_disk import register_replica_files
-from cortexgrid_nb.runtime.output_file import decode_line, get_output_path
+from cortexgrid_nb.runtime.node.disk import register_replica_files
+from cortexgrid_nb.runtime.node.output_file import decode_line, get_output_path
 from cortexgrid_nb.runtime.replica import output
 
 MAX_READ_BYTES = 2**20

@@ -32,12 +32,13 @@ from cortexgrid_nb.runtime.messages import (
 )
 from cortexgrid_nb.runtime.ray_adapter import internals
 from cortexgrid_nb.runtime.ray_adapter.ingress import list_abandoned_tasks
-from cortexgrid_nb.runtime.replica import output, resources, threads
+from cortexgrid_nb.runtime.replica import output, resources
 from cortexgrid_nb.runtime.replica.capture import OutputCapture
 from cortexgrid_nb.runtime.replica.control_channel import BUSY_REPORT_INTERVAL_S, ControlChannel
-from cortexgrid_nb.runtime.replica.long_calls import LongCallDetector
-from cortexgrid_nb.runtime.replica.runner import ModelRunner, NeedsNewInstance, NeedsNewProcess
-from cortexgrid_nb.runtime.replica.server import Handling, ReplicaServer
+from cortexgrid_nb.runtime.replica.http.server import Handling, ReplicaServer
+from cortexgrid_nb.runtime.replica.model import threads
+from cortexgrid_nb.runtime.replica.model.long_calls import LongCallDetector
+from cortexgrid_nb.runtime.replica.model.runner import ModelRunner, NeedsNewInstance, NeedsNewProcess
 from cortexgrid_nb.store.documents import Release
 
 DRAIN_POLL_INTERVAL_S = 0.005
@@ -104,6 +105,7 @@ class ReplicaLifecycle:
         gpus.limits_mib, output.describe_cause = target.memory_limits_mib, gpus.describe_limit
         thread_count = resources.choose_thread_count(self._spec.cpus, (target.environment or {}).get("OMP_NUM_THREADS"))
         runner = ModelRunner(release.source or self._spec.ref, release, self._settings, self._report_step)
+        runner.reserved_vram_mib = reserved_mib
         set_replica_context(runner)
         try:
             await gpus.refresh()

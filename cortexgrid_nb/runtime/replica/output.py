@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from cortexgrid_nb.bundle.source import parse_source_name
 from cortexgrid_nb.errors import CortexGridError
-from cortexgrid_nb.runtime.output_file import MAX_LINE, redact_secrets
+from cortexgrid_nb.runtime.node.output_file import MAX_LINE, redact_secrets
 
 MAX_FRAMES = 4
 MAX_PARTIAL_LINE = 100 * MAX_LINE

@@ -13,8 +13,8 @@ from cortexgrid_nb.bundle import rebuild
 from cortexgrid_nb.bundle.library_settings import capture_settings
 from cortexgrid_nb.bundle.load import LoadedBundle
 from cortexgrid_nb.bundle.manifest import format_unit_key
+from cortexgrid_nb.runtime.replica.model.state_digest import StateHasher, UninspectableState, read_attributes
 from cortexgrid_nb.runtime.replica.output import get_source_name
-from cortexgrid_nb.runtime.replica.state_digest import StateHasher, UninspectableState, read_attributes
 
 TORCH_GLOBAL_HOOKS = ("_global_forward_hooks", "_global_forward_pre_hooks")
 

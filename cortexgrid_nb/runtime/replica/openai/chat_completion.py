@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-from cortexgrid_nb.runtime.replica.results import to_json
+from cortexgrid_nb.runtime.replica.http.results import to_json
 
 PART_KEYS = ("content", "tool_calls", "finish_reason", "usage", "role")
 

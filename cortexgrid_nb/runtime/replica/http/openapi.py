@@ -12,9 +12,9 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from cortexgrid_nb.bundle.interface import describe_endpoint, is_stream
 from cortexgrid_nb.runtime import asgi
-from cortexgrid_nb.runtime.replica.arguments import create_result_adapter
-from cortexgrid_nb.runtime.replica.endpoint import Endpoint
-from cortexgrid_nb.runtime.replica.uploads import find_file_kind, find_item_hint
+from cortexgrid_nb.runtime.replica.http.arguments import create_result_adapter
+from cortexgrid_nb.runtime.replica.http.endpoint import Endpoint
+from cortexgrid_nb.runtime.replica.http.uploads import find_file_kind, find_item_hint
 
 
 class _LenientSchemas(GenerateJsonSchema):

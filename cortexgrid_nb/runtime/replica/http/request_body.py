@@ -15,8 +15,8 @@ from starlette.types import Scope
 from cortexgrid_nb.protocol.codec import Upload
 from cortexgrid_nb.runtime import asgi
 from cortexgrid_nb.runtime.http_error import HTTPError
-from cortexgrid_nb.runtime.replica import uploads
-from cortexgrid_nb.runtime.replica.arguments import Arguments
+from cortexgrid_nb.runtime.replica.http import uploads
+from cortexgrid_nb.runtime.replica.http.arguments import Arguments
 
 JSON_TYPE = asgi.JSON.encode()
 DEFAULT_TYPES = (b"", b"application/x-www-form-urlencoded", b"text/plain")

@@ -22,7 +22,7 @@ from cortexgrid_nb.bundle.manifest import Requirement, compute_digest
 from cortexgrid_nb.bundle.origins import FILES_KEY, join_fragment, matches_origin, split_fragment
 from cortexgrid_nb.errors import BundleError, ServiceError
 from cortexgrid_nb.records import redact_credentials
-from cortexgrid_nb.runtime.pip_config import get_uv_settings
+from cortexgrid_nb.runtime.node.pip_config import get_uv_settings
 
 INSTALL_TIMEOUT_S = 3600
 # uv's and git's messages for a failure that a later attempt may not have.

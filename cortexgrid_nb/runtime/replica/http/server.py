@@ -22,9 +22,9 @@ from cortexgrid_nb.runtime.http_error import CallNotStarted, HTTPError
 from cortexgrid_nb.runtime.messages import GATEWAY_APP, GATEWAY_DEPLOYMENT, MAX_QUEUED_REQUESTS
 from cortexgrid_nb.runtime.ray_adapter.forwarding import forward_request
 from cortexgrid_nb.runtime.replica import output
-from cortexgrid_nb.runtime.replica.metrics import ReplicaMetrics
-from cortexgrid_nb.runtime.replica.request_log import RequestLog, RequestTrace
-from cortexgrid_nb.runtime.replica.runner import ModelRunner
+from cortexgrid_nb.runtime.replica.http.metrics import ReplicaMetrics
+from cortexgrid_nb.runtime.replica.http.request_log import RequestLog, RequestTrace
+from cortexgrid_nb.runtime.replica.model.runner import ModelRunner
 
 
 class Handling(Enum):

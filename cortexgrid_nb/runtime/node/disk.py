@@ -15,8 +15,8 @@ from filelock import FileLock, Timeout
 from cortexgrid_nb.bundle.manifest import Manifest
 from cortexgrid_nb.errors import NotFound
 from cortexgrid_nb.protocol.schemas import NodeDisk
-from cortexgrid_nb.runtime.output_file import get_output_path
-from cortexgrid_nb.runtime.packages import get_overlay_path
+from cortexgrid_nb.runtime.node.output_file import get_output_path
+from cortexgrid_nb.runtime.node.packages import get_overlay_path
 from cortexgrid_nb.store.backend import open_atomic_file
 from cortexgrid_nb.store.cache import Cache, remove_tree
 from cortexgrid_nb.store.documents import read_deployment_records

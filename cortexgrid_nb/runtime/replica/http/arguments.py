@@ -21,8 +21,8 @@ from cortexgrid_nb.bundle.hints import get_signature, read_annotations
 from cortexgrid_nb.bundle.type_imports import import_type_checking_name, read_module_source
 from cortexgrid_nb.protocol import codec
 from cortexgrid_nb.runtime.http_error import HTTPError
-from cortexgrid_nb.runtime.replica.converters import FILE_HINT, find_converter, to_image, to_path
-from cortexgrid_nb.runtime.replica.uploads import UploadConverter, find_file_kind
+from cortexgrid_nb.runtime.replica.http.converters import FILE_HINT, find_converter, to_image, to_path
+from cortexgrid_nb.runtime.replica.http.uploads import UploadConverter, find_file_kind
 
 CONFIG = ConfigDict(arbitrary_types_allowed=True, val_json_bytes="base64", ser_json_bytes="base64")
 Parameter = inspect.Parameter

@@ -19,15 +19,15 @@ from cortexgrid_nb.protocol import codec
 from cortexgrid_nb.protocol.schemas import ERROR_KEY, HANDLED_HEADER, MAP_SIZE_HEADER
 from cortexgrid_nb.runtime import asgi
 from cortexgrid_nb.runtime.http_error import HTTPError
-from cortexgrid_nb.runtime.replica import openai_routes
-from cortexgrid_nb.runtime.replica.endpoint import Endpoint
-from cortexgrid_nb.runtime.replica.failures import report_exception
-from cortexgrid_nb.runtime.replica.map_calls import BATCHES_PER_REQUEST, run_map_calls
-from cortexgrid_nb.runtime.replica.openapi import create_openapi_document
-from cortexgrid_nb.runtime.replica.request_body import decode_http_body
-from cortexgrid_nb.runtime.replica.results import to_json
-from cortexgrid_nb.runtime.replica.threads import ModelThreads
-from cortexgrid_nb.runtime.replica.uploads import UploadConverter
+from cortexgrid_nb.runtime.replica.http.endpoint import Endpoint
+from cortexgrid_nb.runtime.replica.http.failures import report_exception
+from cortexgrid_nb.runtime.replica.http.map_calls import BATCHES_PER_REQUEST, run_map_calls
+from cortexgrid_nb.runtime.replica.http.openapi import create_openapi_document
+from cortexgrid_nb.runtime.replica.http.request_body import decode_http_body
+from cortexgrid_nb.runtime.replica.http.results import to_json
+from cortexgrid_nb.runtime.replica.http.uploads import UploadConverter
+from cortexgrid_nb.runtime.replica.model.threads import ModelThreads
+from cortexgrid_nb.runtime.replica.openai import routes as openai_routes
 
 MSGPACK, MSGPACK_MAP = codec.MEDIA_TYPE.encode(), codec.MAP_MEDIA_TYPE.encode()
 

@@ -14,10 +14,10 @@ from starlette.types import Scope, Send
 from cortexgrid_nb.protocol import openai
 from cortexgrid_nb.runtime import asgi
 from cortexgrid_nb.runtime.http_error import HTTPError
-from cortexgrid_nb.runtime.replica.chat_completion import ChatCompletion, complete_usage, encode_event
-from cortexgrid_nb.runtime.replica.endpoint import Endpoint
-from cortexgrid_nb.runtime.replica.failures import report_exception
-from cortexgrid_nb.runtime.replica.results import to_json
+from cortexgrid_nb.runtime.replica.http.endpoint import Endpoint
+from cortexgrid_nb.runtime.replica.http.failures import report_exception
+from cortexgrid_nb.runtime.replica.http.results import to_json
+from cortexgrid_nb.runtime.replica.openai.chat_completion import ChatCompletion, complete_usage, encode_event
 
 EVENT_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 TOKEN_LIMIT_FIELDS = ("max_completion_tokens", "max_tokens")

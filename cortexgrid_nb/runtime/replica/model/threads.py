@@ -17,7 +17,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cortexgrid_nb.runtime.http_error import CallNotStarted
-from cortexgrid_nb.runtime.replica.streams import ThreadStream, to_future_exception
+from cortexgrid_nb.runtime.replica.model.streams import ThreadStream, to_future_exception
 
 call_start_times: dict[int, float] = {}
 """For each model thread that is busy, when its call began. The caller may have disconnected since."""

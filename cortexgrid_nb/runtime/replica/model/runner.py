@@ -22,13 +22,13 @@ from cortexgrid_nb.bundle.library_settings import apply_settings, select_thread_
 from cortexgrid_nb.bundle.load import LoadedBundle
 from cortexgrid_nb.bundle.manifest import Manifest
 from cortexgrid_nb.records import MIB, ModelRef, format_size, redact_credentials
-from cortexgrid_nb.runtime import packages
 from cortexgrid_nb.runtime.messages import SWITCH_DRAIN_TIMEOUT_S, Settings
+from cortexgrid_nb.runtime.node import packages
 from cortexgrid_nb.runtime.replica import output
-from cortexgrid_nb.runtime.replica.endpoints import Endpoints
-from cortexgrid_nb.runtime.replica.instance_state import InstanceState
-from cortexgrid_nb.runtime.replica.own_routes import bind_routes
-from cortexgrid_nb.runtime.replica.threads import ModelThreads, allow_signal_registration
+from cortexgrid_nb.runtime.replica.http.endpoints import Endpoints
+from cortexgrid_nb.runtime.replica.http.own_routes import bind_routes
+from cortexgrid_nb.runtime.replica.model.instance_state import InstanceState
+from cortexgrid_nb.runtime.replica.model.threads import ModelThreads, allow_signal_registration
 from cortexgrid_nb.serve import THREADS_MARK
 from cortexgrid_nb.store.cache import Cache
 from cortexgrid_nb.store.documents import Release
@@ -61,6 +61,8 @@ class ModelRunner:
 
     def __init__(self, ref: ModelRef, release: Release, settings: Settings, report_step: Callable[[str], None]) -> None:
         self.release = release
+        self.reserved_vram_mib = 0
+        self._added_hooks: list[tuple[str, Callable[[], object]]] = []
         self.state: dict[str, Any] = {}
         """The state that the FastAPI application's lifespan yielded."""
         self._ref, self._settings, self._report_step = ref, settings, report_step
@@ -128,6 +130,9 @@ class ModelRunner:
     async def stop(self) -> None:
         await self._lifespan.aclose()
 
+    def add_hook(self, kind: str, callback: Callable[[], object]) -> None:
+        self._added_hooks.append((kind, callback))
+
     def load_model(self, family: str, suffix: str, run_name: str) -> Path:
         ref = ModelRef(family, suffix, run_name)
         source = self.release if ref == self._ref else read_newest_contents(self._store, ref)
@@ -142,7 +147,7 @@ class ModelRunner:
         return value
 
     def locate_model(self, name: str) -> tuple[str, str]:
-        from cortexgrid_nb.runtime.replica.callees import locate_callee  # imports Ray
+        from cortexgrid_nb.runtime.replica.model.callees import locate_callee  # imports Ray
 
         url, key = locate_callee(ModelRef.parse(name))
         output.secrets.add(key)

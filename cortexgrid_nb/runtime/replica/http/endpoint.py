@@ -11,11 +11,11 @@ from typing import Any
 
 from starlette.responses import Response
 
-from cortexgrid_nb.runtime.replica.arguments import Arguments
-from cortexgrid_nb.runtime.replica.batching import Batcher
-from cortexgrid_nb.runtime.replica.request_log import current_trace
-from cortexgrid_nb.runtime.replica.streams import ThreadStream, to_future_exception
-from cortexgrid_nb.runtime.replica.threads import ModelThreads
+from cortexgrid_nb.runtime.replica.http.arguments import Arguments
+from cortexgrid_nb.runtime.replica.http.batching import Batcher
+from cortexgrid_nb.runtime.replica.http.request_log import current_trace
+from cortexgrid_nb.runtime.replica.model.streams import ThreadStream, to_future_exception
+from cortexgrid_nb.runtime.replica.model.threads import ModelThreads
 from cortexgrid_nb.serve import BATCH_MARK
 
 

@@ -1,0 +1,1 @@
+"""Serving a replica's requests."""

@@ -1,0 +1,1 @@
+"""Loading, running and updating the served class."""
