@@ -8,7 +8,7 @@ import re
 import sys
 import types
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cortexgrid_nb.bundle import rebuild
@@ -31,6 +31,11 @@ MAX_BUNDLE_BYTES = 8 * 2**30
 class Bundle:
     manifest: Manifest
     blobs: dict[str, bytes | memoryview]
+
+    def override_requirements(self, pip: Sequence[str]) -> Bundle:
+        by_name = {item.name: item for item in (*self.manifest.requirements, *parse_requirements(pip))}
+        requirements = tuple(by_name[name] for name in sorted(by_name))
+        return replace(self, manifest=replace(self.manifest, requirements=requirements))
 
 
 def build_bundle(cls: type, pip: Sequence[str] = ()) -> Bundle:

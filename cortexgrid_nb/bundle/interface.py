@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import re
 import sys
@@ -156,7 +157,23 @@ def is_stream(method: Callable[..., Any]) -> bool:
 
 
 def describe_endpoints(cls: type) -> tuple[Endpoint, ...]:
-    return () if hasattr(cls, APP_MARK) else tuple(describe_endpoint(cls, name) for name in list_endpoint_names(cls))
+    """Return those that a client can call."""
+    names = [] if hasattr(cls, APP_MARK) else list_endpoint_names(cls)
+    return tuple(describe_endpoint(cls, name) for name in names if not find_request_parameter(getattr(cls, name)))
+
+
+def find_request_parameter(method: Callable[..., Any]) -> str | None:
+    """Return the name of the parameter that is annotated as starlette's `Request`, if the method has one."""
+    request_class = getattr(sys.modules.get("starlette.requests"), "Request", None)
+    scope = getattr(inspect.unwrap(method), "__globals__", {})
+    for name, parameter in get_signature(method).parameters.items() if request_class else ():
+        hint = parameter.annotation
+        if isinstance(hint, str):
+            first, *attributes = hint.split(".")
+            hint = functools.reduce(lambda owner, part: getattr(owner, part, None), attributes, scope.get(first))
+        if hint is request_class:
+            return name
+    return None
 
 
 def describe_endpoint(cls: type, name: str) -> Endpoint:

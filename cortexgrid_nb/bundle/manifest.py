@@ -108,6 +108,10 @@ class Manifest:
     app_cors: dict[str, Any] | None = None
     """The arguments of the CORSMiddleware of its own FastAPI application."""
 
+    def __post_init__(self) -> None:
+        if self.own_routes and self.endpoints:  # only an older `PyfuncModel` had both; it now has plain endpoints
+            object.__setattr__(self, "own_routes", False)
+
     def _compute_digest(self, units: dict[str, Unit]) -> str:
         return compute_digest(
             [(key, unit.blob, unit.buffers, unit.imports) for key, unit in sorted(units.items())],

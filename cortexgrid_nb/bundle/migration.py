@@ -8,11 +8,14 @@ from __future__ import annotations
 import sys
 
 PACKAGE = "cortexgrid_nb"
+MOVED_MODULES = {f"{PACKAGE}.pyfunc": f"{PACKAGE}.servers.pyfunc"}
 
 
 def migrate_module_name(module: str, name: str) -> str:
     """Return the module to import `name` from. A public name is always an attribute of the package itself."""
-    return PACKAGE if module.startswith(f"{PACKAGE}.") and name in sys.modules[PACKAGE].__all__ else module
+    if module.startswith(f"{PACKAGE}.") and name in sys.modules[PACKAGE].__all__:
+        return PACKAGE
+    return MOVED_MODULES.get(module, module)
 
 
 def is_stale_import(module: str) -> bool:

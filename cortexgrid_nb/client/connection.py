@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import os
-import sys
 from dataclasses import dataclass, fields
 from functools import partial
 
@@ -18,6 +17,7 @@ from cortexgrid_nb.local.layout import Simulate
 from cortexgrid_nb.presentation import get_presenter
 from cortexgrid_nb.protocol.dashboard import Dashboard
 from cortexgrid_nb.records import SavedModel, redact_credentials
+from cortexgrid_nb.registry.versions import find_imported_mlflow
 from cortexgrid_nb.store.store import Store
 
 TRACKING_URI_VARIABLE = "MLFLOW_TRACKING_URI"
@@ -129,7 +129,7 @@ def _set_tracking_uri(grid: Grid) -> None:
     """Log the user's runs to the grid's MLflow, unless the user has a tracking URI, an experiment or an active run."""
     if os.environ.get(TRACKING_URI_VARIABLE) not in (None, _last_grid and _last_grid.mlflow_uri):
         return
-    mlflow = sys.modules.get("mlflow")
+    mlflow = find_imported_mlflow()
     # `mlflow.set_experiment` sets this variable to an id that is valid only in the current tracking store.
     if mlflow and (mlflow.active_run() or os.environ.get("MLFLOW_EXPERIMENT_ID")):
         return

@@ -11,7 +11,8 @@ from cortexgrid_nb.bundle.manifest import Manifest
 from cortexgrid_nb.client.controller_client import ControllerClient
 from cortexgrid_nb.client.deployment import DEFAULT_TIMEOUT_S, Deployment, validate_replica_count
 from cortexgrid_nb.client.history import History, Since
-from cortexgrid_nb.client.rollout import Rollout, ServingOptions
+from cortexgrid_nb.client.rollout import Rollout
+from cortexgrid_nb.client.serving_options import ServingOptions
 from cortexgrid_nb.errors import InvalidRequest, NotFound
 from cortexgrid_nb.placement.plan import list_names
 from cortexgrid_nb.placement.preview import PlacementPreview, preview_placement

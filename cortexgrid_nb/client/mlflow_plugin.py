@@ -4,6 +4,8 @@ import contextlib
 import io
 import json
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from mlflow.deployments import BaseDeploymentClient, PredictionsResponse
@@ -11,10 +13,17 @@ from mlflow.exceptions import MlflowException
 from mlflow.protos.databricks_pb2 import INTERNAL_ERROR, INVALID_PARAMETER_VALUE, RESOURCE_DOES_NOT_EXIST
 from pydantic import TypeAdapter, ValidationError
 
+from cortexgrid_nb.bundle.build import Bundle
 from cortexgrid_nb.client.connection import get_last_grid
 from cortexgrid_nb.client.deployment import Deployment
+from cortexgrid_nb.client.rollout import Rollout
+from cortexgrid_nb.client.serving_options import ServingOptions, merge_deploy_options
 from cortexgrid_nb.errors import Conflict, CortexGridError, InvalidRequest, NotFound
+from cortexgrid_nb.presentation import get_presenter
 from cortexgrid_nb.records import ModelRef, ServingPhase, ServingStatus
+from cortexgrid_nb.registry.sources import is_mlflow_uri
+from cortexgrid_nb.servers.pyfunc import PyfuncModel
+from cortexgrid_nb.store.versions import fetch_weights
 
 NUMBER_OPTIONS = ("vram_gb", "num_gpus", "ram_gb", "num_cpus", "timeout", "request_timeout")
 FLAG_OPTIONS = ("pin", "public", "force")
@@ -44,16 +53,8 @@ class GridDeploymentClient(BaseDeploymentClient):
         with _translate_errors():
             options, grid = _parse_options(flavor, config), get_last_grid()
             served = grid.deployment(name)
-            view = served.get_view()
-            if view is None or (release := view.newest) is None:
-                raise NotFound(f"{served.ref} is not deployed")
-            model_uri = model_uri or grid.registry.get_ready_version(release.source or view.ref, release.version).source
-            if model_uri is None:
-                raise InvalidRequest(f"{served.ref} does not serve an MLflow model; pass model_uri")
-            present: dict[str, Any] = vars(release.requirements) | ({"vram_gb": "auto"} if release.auto_vram else {})
-            present |= {"num_replicas": view.num_replicas, "public": release.public}
-            present |= {"request_timeout": release.request_timeout, "cors": release.cors}
-            return _describe_status(grid.deploy(model_uri, name, **present | options).status())
+            _update_model(served, model_uri, options)
+            return _describe_status(served.status())
 
     def delete_deployment(self, name: str, config: Any = None, endpoint: str | None = None) -> None:
         with _translate_errors():
@@ -86,6 +87,34 @@ def target_help() -> str:
         "--name is FAMILY[/SUFFIX[/RUN_NAME]], and --model-uri is a models:/ or runs:/ URI.\n"
         f"-C KEY=VALUE takes: {', '.join(OPTIONS)}."
     )
+
+
+def _update_model(served: Deployment, model_uri: str | None, changes: dict[str, Any]) -> None:
+    """A class stays, and receives `model_uri` as its weights. Without one, the model is replaced."""
+    grid, view = served.grid, served.get_view()
+    if view is None or (release := view.newest) is None:
+        raise NotFound(f"{served.ref} is not deployed")
+    if model_uri is not None and not is_mlflow_uri(model_uri):
+        raise InvalidRequest(f"model_uri must be a models:/ or runs:/ URI, not {model_uri!r}")
+    keywords, source = merge_deploy_options(view, changes), release.source or view.ref
+    numbers = {name: keywords[name] for name in vars(release.requirements) if keywords[name] != "auto"}
+    requirements, manifest = replace(release.requirements, **numbers), grid.get_manifest(release.bundle)
+    rollout = Rollout(served, ServingOptions.from_keywords(keywords))
+    get_presenter().watch_rollout(rollout)
+    if model_uri is None and "pip" not in changes and changes.get("vram_gb") != "auto":
+        rollout.deploy_saved_model(source, release.version, (requirements, release.config))
+        return
+    location: Path | str | None = model_uri
+    if location is None and release.weights:
+        location = fetch_weights(grid.registry.cache, source, release.weights, lambda done, total: None)
+    bundle = None
+    if model_uri is None or manifest.class_name != PyfuncModel.__name__:
+        if model_uri and not release.weights:
+            raise InvalidRequest(f"{served.ref} serves {manifest.class_name}, which has no weights to replace")
+        bundle = Bundle(
+            manifest, {key: memoryview(grid.registry.cache.read_blob(key)) for key in manifest.list_blobs()}
+        )
+    rollout.deploy_class(bundle, location, requirements, release.config, changes.get("pip", ()))
 
 
 def _parse_options(flavor: str | None, config: dict[str, Any] | None) -> dict[str, Any]:

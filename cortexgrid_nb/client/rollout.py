@@ -16,6 +16,7 @@ from cortexgrid_nb.bundle.interface import check_python, check_weights
 from cortexgrid_nb.bundle.manifest import Manifest
 from cortexgrid_nb.client.deployment import Deadline, Deployment
 from cortexgrid_nb.client.releases import load_release
+from cortexgrid_nb.client.serving_options import ServingOptions
 from cortexgrid_nb.client.vram_estimate import estimate_vram_gb, estimate_weight_bytes
 from cortexgrid_nb.errors import Conflict, CortexGridError, DoesNotFit, InvalidRequest, WaitTimeout
 from cortexgrid_nb.placement.fit import count_gpus, explain_infeasible
@@ -43,28 +44,11 @@ class Step:
     failed: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class ServingOptions:
-    num_replicas: int | None = 1
-    """None keeps that of the deployed model."""
-    public: bool = False
-    pin: bool | None = None
-    force: bool = False
-    wait: bool = True
-    timeout: float | None = None
-    request_timeout: float | None = None
-    auto_vram: bool = False
-    cors: tuple[str, ...] = ()
-
-    def __post_init__(self) -> None:
-        seconds = self.request_timeout
-        if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < float("inf")):
-            raise InvalidRequest(f"request_timeout must be more than 0 seconds, or None, not {seconds!r}")
-
-
-def _build_bundle(cls: type | None, source: Source | None, pip: Sequence[str]) -> Bundle:
+def _build_bundle(cls: type | Bundle | None, source: Source | None, pip: Sequence[str]) -> Bundle:
+    if isinstance(cls, Bundle):
+        return cls.override_requirements(pip)
     if cls is None:
-        from cortexgrid_nb.pyfunc import build_pyfunc_bundle
+        from cortexgrid_nb.client.pyfunc_bundle import build_pyfunc_bundle
 
         assert source is not None
         return build_pyfunc_bundle(source.path, str(source.uri), pip)
@@ -91,7 +75,7 @@ class Rollout:
 
     def deploy_class(
         self,
-        cls: type | None,
+        cls: type | Bundle | None,
         location: Path | str | None,
         requirements: ModelRequirements,
         config: dict[str, str],
@@ -155,9 +139,7 @@ class Rollout:
                         f"{self.view.ref} serves version {self.view.newest.version} of {served_source}; to serve "
                         f"{source}, choose another name, undeploy {self.view.ref} first, or pass force=True"
                     )
-            release = replace(
-                release, public=options.public, cors=options.cors, request_timeout=options.request_timeout
-            )
+            release = release.copy_serving_options(options)
             if self.view and (served := self.view.release) and served.requirements == release.requirements:
                 release = replace(release, auto_vram=served.auto_vram)
             self._plan_update(view, release, self.manifest)
@@ -206,15 +188,13 @@ class Rollout:
             weights=weights,
             config=config,
             requirements=requirements,
-            public=self.options.public,
-            request_timeout=self.options.request_timeout,
+            public=False,
             auto_vram=self.options.auto_vram,
             mlflow_uri=self.deployment.grid.mlflow_uri,
-            cors=self.options.cors,
             callees=manifest.callees,
             openai_paths=manifest.openai_paths,
             app_cors=manifest.app_cors,
-        )
+        ).copy_serving_options(self.options)
 
     def _check_grid(self, manifest: Manifest, requirements: ModelRequirements) -> GridView:
         """Refuse what the grid would, before anything large is read or stored."""

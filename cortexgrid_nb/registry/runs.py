@@ -1,13 +1,12 @@
 """The MLflow run that a saved version belongs to, and the run name that it is saved under."""
 
 import contextlib
-import sys
 from dataclasses import replace
 from typing import Any
 
 from cortexgrid_nb.errors import ServiceError
 from cortexgrid_nb.records import ModelRef, ModelRequirements, SavedModel, add_digest_suffix, sanitize_name
-from cortexgrid_nb.registry.versions import Origin, Versions
+from cortexgrid_nb.registry.versions import Origin, Versions, find_imported_mlflow
 
 IMPLICIT_RUN_TAG = "cortexgrid_implicit_run"
 
@@ -29,7 +28,7 @@ def get_or_create_run(versions: Versions) -> Any:
 
 
 def get_active_run_id() -> str | None:
-    mlflow = sys.modules.get("mlflow")
+    mlflow = find_imported_mlflow()
     run = mlflow.active_run() if mlflow else None
     return run.info.run_id if run else None
 

@@ -18,11 +18,14 @@ from cortexgrid_nb.store.tree import join_stored_path, resolve_weights_path
 
 MLFLOW_SCHEMES = ("models:/", "runs:/")
 HUB_SCHEME = "hf://"
-HUB_URI = re.compile(r"hf://(?P<repository>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?:/(?P<path>.*?))?/?")
 OTHER_FORMATS = re.compile(
     r"pytorch_model.*\.bin(\.index\.json)?|(tf|flax)_model.*|rust_model\.ot|.*\.tflite|(onnx|openvino|coreml|original)/.*"
 )
-"""Relative to a directory that has safetensors, the other copies of the same weights."""
+"""Relative to a directory that has `MODEL_SAFETENSORS`, the other copies of the same weights."""
+MODEL_SAFETENSORS = re.compile(
+    r"(.*/)?(?:model|pytorch_model|diffusion_pytorch_model|consolidated)\b[^/]*\.safetensors"
+)
+"""Other safetensors, such as an adapter's, are not a copy of the model's weights."""
 
 
 @dataclass(frozen=True)
@@ -41,10 +44,21 @@ def is_mlflow_uri(value: object) -> bool:
 def parse_source(weights: str | os.PathLike[str]) -> Path | str:
     """Return an existing path, or a well-formed URI."""
     if isinstance(weights, str) and weights.startswith(HUB_SCHEME):
-        if not HUB_URI.fullmatch(weights) or ".." in weights:
-            raise InvalidRequest(f"weights={weights!r} is malformed; write hf://ORG/NAME[@REVISION][/PATH]")
+        _parse_hub_uri(weights)
         return weights
     return str(weights) if is_mlflow_uri(weights) else resolve_weights_path(weights)
+
+
+def _parse_hub_uri(uri: str) -> Any:
+    from huggingface_hub import errors, parse_hf_uri
+
+    with contextlib.suppress(errors.HfUriError):
+        parsed = parse_hf_uri(uri.rstrip("/"))
+        if parsed.type != "model":
+            raise InvalidRequest(f"weights={uri!r} names a {parsed.type}, but must name a model repository")
+        if ".." not in parsed.path_in_repo.split("/"):
+            return parsed
+    raise InvalidRequest(f"weights={uri!r} is malformed; write hf://ORG/NAME[@REVISION][/PATH]")
 
 
 @contextlib.contextmanager
@@ -106,11 +120,10 @@ def _download_from_hub(uri: str, temporary_directory: Path) -> Source:
     import huggingface_hub
     from huggingface_hub import errors
 
-    match = HUB_URI.fullmatch(uri)
-    assert match is not None
-    repository, inner_path = match["repository"], match["path"] or ""
+    parsed = _parse_hub_uri(uri)
+    repository, inner_path = parsed.id, parsed.path_in_repo
     try:
-        info = huggingface_hub.model_info(repository, revision=match["revision"])
+        info = huggingface_hub.model_info(repository, revision=parsed.revision)
         names = select_hub_files([sibling.rfilename for sibling in info.siblings or ()], inner_path)
         if not names:
             raise NotFound(f"the Hugging Face hub has no files at {uri}")
@@ -135,7 +148,7 @@ def _download_from_hub(uri: str, temporary_directory: Path) -> Source:
 def select_hub_files(names: list[str], inner_path: str) -> list[str]:
     if inner_path:
         return [name for name in names if f"{name}/".startswith(f"{inner_path}/")]
-    prefixes = {name[: name.rfind("/") + 1] for name in names if name.endswith(".safetensors")}
+    prefixes = {match[1] or "" for name in names if (match := MODEL_SAFETENSORS.fullmatch(name))}
     return [
         name
         for name in names

@@ -1,7 +1,9 @@
 """Model versions in MLflow. Only entries that carry this product's format tag are read or changed."""
 
 import contextlib
+import importlib
 import os
+import sys
 import threading
 import time
 import uuid
@@ -34,6 +36,14 @@ MAX_CREATE_ATTEMPTS = 4
 NOT_FOUND = "RESOURCE_DOES_NOT_EXIST"
 PERMISSION_DENIED = "PERMISSION_DENIED"
 
+_client_lock = threading.Lock()
+"""Creating a client imports modules of MLflow that import each other, which is not safe from two threads."""
+
+
+def find_imported_mlflow() -> Any:
+    """Return MLflow if this process uses it. `sys.modules` has it already while another thread still imports it."""
+    return importlib.import_module("mlflow") if "mlflow" in sys.modules else None
+
 
 def format_requirement_tags(requirements: ModelRequirements) -> dict[str, str]:
     return {name: repr(value) for name, value in vars(requirements).items()}
@@ -55,7 +65,6 @@ class Versions:
         self._store_uri = store_uri
         self._grid_id = grid_id
         self._client: Any = None
-        self._client_lock = threading.Lock()
 
     @contextlib.contextmanager
     def open_client(self) -> Iterator[Any]:
@@ -67,7 +76,7 @@ class Versions:
                     os.environ.get("MLFLOW_TRACKING_SERVER_CERT_PATH") or session.verify
                 )
                 session.get(f"{self.uri.rstrip('/')}/health", timeout=(3, 5))
-        with self._client_lock:
+        with _client_lock:
             from mlflow import MlflowClient
             from mlflow.exceptions import MlflowException
 

@@ -15,6 +15,9 @@ CREDENTIAL_KEY = "grid/credential.json"
 POLICY_KEY = "grid/policy.json"
 DEPLOYMENTS = "grid/deployments/"
 
+SERVING_OPTIONS = ("public", "cors", "request_timeout")
+"""The fields of `Release` that belong to the deployment and not to a version. `ServingOptions` has each of them too."""
+
 type VersionId = tuple[ModelRef, int]
 
 
@@ -72,12 +75,16 @@ class Release:
     def classify_update(self, old: Release) -> Update:
         if self.list_instance_changes(old):
             return Update.NEW_INSTANCE
-        names = ("content", "version", "public", "request_timeout", "auto_vram", "cors")
+        names = ("content", "version", "auto_vram", *SERVING_OPTIONS)
         return Update.NONE if all(getattr(self, name) == getattr(old, name) for name in names) else Update.IN_PLACE
 
-    def copy_access(self, source: Release) -> Release:
-        """Return this release with the access settings of `source`."""
-        return replace(self, public=source.public, cors=source.cors)
+    def copy_serving_options(self, source: object) -> Release:
+        """Return this release with the `SERVING_OPTIONS` of `source`: another release, or a deploy's options."""
+        return replace(self, **get_serving_options(source))
+
+
+def get_serving_options(source: object) -> dict[str, Any]:
+    return {name: getattr(source, name) for name in SERVING_OPTIONS}
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,8 @@
 import json
 import subprocess
 import sys
+import types
+import uuid
 
 import mlflow
 import numpy as np
@@ -14,7 +16,7 @@ from sklearn.linear_model import LinearRegression
 from support import download_from_hub, wait_until
 
 import cortexgrid_nb as cg
-from cortexgrid_nb.registry.sources import download_source, select_hub_files
+from cortexgrid_nb.registry.sources import download_source, parse_source, select_hub_files
 
 FRAME = pd.DataFrame({"a": [1.5, 2.5, 4.5], "b": [0.5, 3.5, 1.5]})
 SCALER = """
@@ -139,3 +141,73 @@ def test_hub_files_without_safetensors_are_all_kept():
     names = ["pytorch_model.bin", "onnx/model.onnx", "vae/pytorch_model.bin", "vae/model.safetensors"]
     assert select_hub_files(names, "") == ["pytorch_model.bin", "onnx/model.onnx", "vae/model.safetensors"]
     assert select_hub_files(names, "onnx") == ["onnx/model.onnx"]
+
+
+def test_adapter_does_not_hide_the_model_beside_it():
+    names = ["adapter_model.safetensors", "pytorch_model.bin"]
+    assert select_hub_files(names, "") == names
+
+
+@pytest.mark.parametrize(
+    ("uri", "expected"),
+    [("hf://org/name@refs/pr/3", ("org/name", "refs/pr/3")), ("hf://models/org/name/", ("org/name", None))],
+)
+def test_hub_is_asked_for_the_named_revision(uri, expected, tmp_path, monkeypatch):
+    requested = []
+
+    def get_model_info(repository, revision):
+        requested.append((repository, revision))
+        return types.SimpleNamespace(siblings=[])
+
+    monkeypatch.setattr("huggingface_hub.model_info", get_model_info)
+    with pytest.raises(cg.NotFound), download_source(parse_source(uri), tmp_path):
+        pass
+    assert requested == [expected]
+
+
+def test_run_lookup_waits_for_another_threads_import_of_mlflow(tmp_path):
+    (tmp_path / "mlflow.py").write_text(
+        "import __main__, time; __main__.started.set(); time.sleep(0.3); active_run = int"
+    )
+    script = """
+import threading
+from cortexgrid_nb.registry.runs import get_active_run_id
+started = threading.Event()
+threading.Thread(target=__import__, args=["mlflow"]).start()
+started.wait()
+print(get_active_run_id())
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == "None\n"
+
+
+@pytest.fixture
+def served_loader(grid, nb):
+    """A class whose weights are version 1 of a registered model. Version 2 has other weights."""
+    name = f"text-{uuid.uuid4().hex}"
+    mlflow.MlflowClient().create_registered_model(name)
+    for text in ("first", "second"):
+        nb.write({f"{text}/text.txt": text})
+        mlflow.MlflowClient().create_model_version(name, str(nb.directory / text))
+    body = """
+        class Loader:
+            def __init__(self, weights, config):
+                self.text = (weights / "text.txt").read_text() + config["mark"]
+            def read(self):
+                return self.text
+    """
+    return nb.serve(f"plugin/loader --weights models:/{name}/1 --config mark=! --request-timeout 9", body), name
+
+
+@pytest.mark.slow
+def test_plugin_update_of_an_option_keeps_the_class(served_loader):
+    served, _ = served_loader
+    get_deploy_client("cortexgrid").update_deployment("plugin/loader", config={"num_replicas": "2"})
+    view = served.get_view()
+    assert (served.client.read(), view.num_replicas, view.release.request_timeout) == ("first!", 2, 9)
+
+
+@pytest.mark.slow
+def test_plugin_update_gives_the_class_the_new_model_as_weights(served_loader):
+    served, name = served_loader
+    get_deploy_client("cortexgrid").update_deployment("plugin/loader", f"models:/{name}/2")
+    assert served.client.read() == "second!"

@@ -12,7 +12,8 @@ from support import skip_unless
 
 from cortexgrid_nb import InvalidRequest, ModelRequirements
 from cortexgrid_nb.bundle.build import build_bundle
-from cortexgrid_nb.client.rollout import Rollout, ServingOptions
+from cortexgrid_nb.client.rollout import Rollout
+from cortexgrid_nb.client.serving_options import ServingOptions
 from cortexgrid_nb.client.vram_estimate import estimate_vram_gb, estimate_weight_bytes
 from cortexgrid_nb.gpu import suspension
 from cortexgrid_nb.gpu.driver import GPUError

@@ -3,6 +3,7 @@
 import inspect
 import json
 import pickletools
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,9 @@ import pytest
 from cortexgrid_nb import serve
 from cortexgrid_nb.bundle import rebuild
 from cortexgrid_nb.bundle.build import build_bundle
+from cortexgrid_nb.bundle.load import LoadedBundle
 from cortexgrid_nb.bundle.manifest import Manifest
+from cortexgrid_nb.servers.pyfunc import PyfuncModel
 from cortexgrid_nb.store.store import decode_document, encode_document
 from cortexgrid_nb.store.tree import Tree
 
@@ -58,3 +61,10 @@ def test_attribute_named_like_a_submodule_is_not_imported(nb):
     imports = set(build_bundle(cls).manifest.imports)
     assert {"xml.dom", "xml.dom.minidom"} <= imports
     assert not {"cortexgrid_nb.store", "numpy.random"} & imports
+
+
+def test_pyfunc_bundle_that_names_the_moved_module_loads():
+    manifest = build_bundle(PyfuncModel).manifest
+    stored_manifest = replace(manifest, own_routes=True)
+    loaded = LoadedBundle(stored_manifest, lambda digest: bytearray(b"ccortexgrid_nb.pyfunc\nPyfuncModel\n."))
+    assert (loaded.cls, loaded.manifest.own_routes) == (PyfuncModel, False)

@@ -9,6 +9,7 @@ import ipywidgets as widgets
 from cortexgrid_nb.bundle.interface import check_class
 from cortexgrid_nb.client.grid import Grid
 from cortexgrid_nb.client.rollout import Rollout
+from cortexgrid_nb.client.serving_options import merge_deploy_options
 from cortexgrid_nb.errors import CortexGridError, InvalidRequest
 from cortexgrid_nb.notebook.options import format_line
 from cortexgrid_nb.notebook.render import render
@@ -19,6 +20,7 @@ from cortexgrid_nb.notebook.widgets.saved_model import deploy_with_edits, load_f
 from cortexgrid_nb.placement.preview import preview_placement
 from cortexgrid_nb.protocol.schemas import GridView
 from cortexgrid_nb.records import ModelRef, ModelRequirements, RegistryPhase, SavedModel, sanitize_name
+from cortexgrid_nb.store.documents import SERVING_OPTIONS
 
 
 def list_servable_classes(scope: dict[str, Any]) -> list[str]:
@@ -58,7 +60,8 @@ class DeployForm(Launcher):
         buttons = create_row(self.deploy_button, self.cancel_button)
         self.box = widgets.VBox([title, *inputs, self._preview, self._code, buttons, self.message_box, self.progress])
         self._source.observe(lambda _: self._on_source_change(), "value")
-        for field in (self._name, self._weights, self._replica_count):
+        self._name.observe(lambda _: self._on_name_change(), "value")
+        for field in (self._weights, self._replica_count):
             field.observe(lambda _: self._on_edit(), "value")
         self._on_source_change()
 
@@ -107,14 +110,32 @@ class DeployForm(Launcher):
             load_fields(self.grid, source.ref, self._fields)
         else:
             self._name.value = arguments.get("name") or sanitize_name(source or "model").lower()
-            self._replica_count.value = arguments.get("num_replicas", 1)
-            self._fields.set_values(arguments, arguments.get("config", {}))
+            self._show_initial_options()
         self._is_updating_fields = False
         self._on_edit()
 
+    def _on_name_change(self) -> None:
+        """The fields follow the named model for as long as the user has not edited them."""
+        if not self._is_updating_fields:
+            if not self._fields.is_edited and self._replica_count.value == self._initial_replica_count:
+                self._show_initial_options()
+            self._on_edit()
+
+    def _show_initial_options(self) -> None:
+        options = self._merge_options()
+        self._replica_count.value = self._initial_replica_count = options.get("num_replicas", 1)
+        self._fields.set_values(options, options.get("config", {}))
+
+    def _merge_options(self) -> dict[str, Any]:
+        """Return the options of the model that is deployed under the name, with those of the magic's line."""
+        deployed = None
+        with contextlib.suppress(InvalidRequest):
+            deployed = self.view.models.get(str(ModelRef.parse(self._name.value.strip())))
+        return merge_deploy_options(deployed, self._get_source_arguments())
+
     def _get_options(self) -> dict[str, Any]:
         return (
-            self._get_source_arguments()
+            self._merge_options()
             | self._fields.parse_numbers()
             | {
                 "config": self._fields.parse_config(),
@@ -159,9 +180,7 @@ class DeployForm(Launcher):
             return format_line(options | {"class_name": self._source.value})
         parts = f"{ref.family!r}, {ref.suffix!r}, {ref.run_name!r}"
         arguments = f"num_replicas={options['num_replicas']}, wait=True"
-        if (deployed := self.view.models.get(str(ref))) and deployed.newest:
-            kept = {name: getattr(deployed.newest, name) for name in ("public", "cors", "request_timeout")}
-            arguments += "".join(f", {name}={value!r}" for name, value in kept.items() if value)
+        arguments += "".join(f", {name}={options[name]!r}" for name in SERVING_OPTIONS if options.get(name))
         return (
             f"cg.set_model_requirements({parts}, cg.{requirements!r})\n"
             f"cg.set_model_config({parts}, {options['config']!r})\n"

@@ -44,6 +44,13 @@ class ModelFields:
         for key, value in config.items():
             self._add_config_row(key, value)
 
+    @property
+    def is_edited(self) -> bool:
+        try:
+            return (self.parse_numbers(), self.parse_config()) != (self._initial_numbers, self._initial_config)
+        except InvalidRequest:
+            return True
+
     def parse_numbers(self) -> dict[str, Any]:
         """`vram_gb` may be "auto"."""
         numbers = {}

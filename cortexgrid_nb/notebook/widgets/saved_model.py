@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 
-from cortexgrid_nb.client.deployment import DEFAULT_TIMEOUT_S, Deployment
+from cortexgrid_nb.client.deployment import Deployment
 from cortexgrid_nb.client.grid import Grid
-from cortexgrid_nb.client.rollout import Rollout, ServingOptions
+from cortexgrid_nb.client.rollout import Rollout
+from cortexgrid_nb.client.serving_options import ServingOptions, merge_deploy_options
 from cortexgrid_nb.notebook.widgets.fields import ModelFields
 from cortexgrid_nb.records import ModelRef, ModelRequirements
 
@@ -35,14 +36,7 @@ def deploy_with_edits(
 ) -> None:
     """The edits are saved only once the deploy has succeeded. A deployed model keeps its serving options."""
     deployment, settings = Deployment(grid, ref), fields.apply_edits(*read_settings(grid, ref))
-    served = view.newest if (view := deployment.get_view()) else None
-    options = ServingOptions(
-        num_replicas=num_replicas,
-        timeout=DEFAULT_TIMEOUT_S,
-        public=bool(served and served.public),
-        cors=served.cors if served else (),
-        request_timeout=served.request_timeout if served else None,
-    )
+    options = ServingOptions.from_keywords(merge_deploy_options(deployment.get_view(), {"num_replicas": num_replicas}))
     watch(rollout := Rollout(deployment, options))
     rollout.deploy_saved_model(ref, None, settings)
     save_edits(grid, ref, fields)

@@ -24,17 +24,17 @@ def propose_release(
 
 
 def propose_rollback(record: DeploymentRecord, release_id: str) -> DeploymentRecord:
-    """The code goes back; who may call it stays."""
+    """The code goes back; the serving options stay."""
     if not (record.history and record.release):
         raise Conflict(f"{record.ref} has served no earlier version to roll back to")
-    candidate = replace(record.history[-1].copy_access(record.release), id=release_id, rolls_back=True)
+    candidate = replace(record.history[-1].copy_serving_options(record.release), id=release_id, rolls_back=True)
     return replace(record, candidate=candidate, candidate_options=ScalingOptions(), failure=None)
 
 
 def propose_version(record: DeploymentRecord, release: Release) -> DeploymentRecord:
     """Like a rollback to a chosen version, after which a plain rollback returns to the present one."""
     if present := next(iter(record.active_releases), None):
-        release = replace(release.copy_access(present), request_timeout=present.request_timeout)
+        release = release.copy_serving_options(present)
     return replace(record, candidate=release, candidate_options=ScalingOptions(), failure=None)
 
 

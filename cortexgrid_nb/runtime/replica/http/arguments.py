@@ -18,6 +18,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import SchemaValidator, core_schema
 
 from cortexgrid_nb.bundle.hints import get_signature, read_annotations
+from cortexgrid_nb.bundle.interface import find_request_parameter
 from cortexgrid_nb.bundle.type_imports import import_type_checking_name, read_module_source
 from cortexgrid_nb.protocol import codec
 from cortexgrid_nb.runtime.http_error import HTTPError
@@ -41,6 +42,7 @@ class Arguments:
     def __init__(self, method: Callable[..., Any], *, batched: bool) -> None:
         self._signature = get_signature(method)
         self._name = method.__name__
+        self.request_parameter = find_request_parameter(method)
         self.hints: dict[str, Any] = {}
         fields: dict[str, Any] = {}
         kinds = {parameter.kind for parameter in self._signature.parameters.values()}

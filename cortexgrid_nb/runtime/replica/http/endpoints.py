@@ -23,7 +23,7 @@ from cortexgrid_nb.runtime.replica.http.endpoint import Endpoint
 from cortexgrid_nb.runtime.replica.http.failures import report_exception
 from cortexgrid_nb.runtime.replica.http.map_calls import BATCHES_PER_REQUEST, run_map_calls
 from cortexgrid_nb.runtime.replica.http.openapi import create_openapi_document
-from cortexgrid_nb.runtime.replica.http.request_body import decode_http_body
+from cortexgrid_nb.runtime.replica.http.request_body import bind_request, decode_http_body
 from cortexgrid_nb.runtime.replica.http.results import to_json
 from cortexgrid_nb.runtime.replica.http.uploads import UploadConverter
 from cortexgrid_nb.runtime.replica.model.threads import ModelThreads
@@ -83,7 +83,8 @@ class Endpoints:
             paths = ", ".join([*self._endpoints, *self._openai_endpoints])
             hint = "; mark a method with @cg.serve.chat or .embeddings" if path in openai_routes.HANDLERS else ""
             raise HTTPError(404, f"no endpoint {path or '/'}; the endpoints are {paths}{hint}")
-        asgi.check_method(scope, "POST")
+        if not endpoint.arguments.request_parameter:
+            asgi.check_method(scope, "POST")
         body, converter = await asgi.decompress_body(scope, await asgi.read_body(scope, receive)), UploadConverter()
         try:
             if path in self._openai_endpoints:
@@ -102,14 +103,17 @@ class Endpoints:
 
     @functools.cached_property
     def _openapi(self) -> bytes:
-        return create_openapi_document(self._endpoints, self._title, self._cls)
+        callable_endpoints = {path: e for path, e in self._endpoints.items() if not e.arguments.request_parameter}
+        return create_openapi_document(callable_endpoints, self._title, self._cls)
 
 
 async def _serve_call(
     endpoint: Endpoint, body: bytes, converter: UploadConverter, path: str, scope: Scope, receive: Receive, send: Send
 ) -> None:
     encoding = _select_encoding(scope)
-    if encoding is MSGPACK_ENCODING:
+    if endpoint.arguments.request_parameter:
+        kwargs = bind_request(endpoint.arguments, scope, body, converter)
+    elif encoding is MSGPACK_ENCODING:
         kwargs = endpoint.arguments.from_msgpack(body, converter)
     else:
         kwargs = await decode_http_body(endpoint.arguments, scope, body, converter)

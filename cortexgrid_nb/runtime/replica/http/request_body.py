@@ -10,7 +10,8 @@ from collections.abc import Iterable
 from typing import Any
 from urllib.parse import parse_qsl
 
-from starlette.types import Scope
+from starlette.requests import Request
+from starlette.types import Message, Scope
 
 from cortexgrid_nb.protocol.codec import Upload
 from cortexgrid_nb.runtime import asgi
@@ -41,6 +42,16 @@ async def decode_http_body(
     else:
         return arguments.from_json(body)
     return await asyncio.to_thread(lambda: arguments.from_values(_group_fields(fields, arguments.hints), converter))
+
+
+def bind_request(arguments: Arguments, scope: Scope, body: bytes, converter: uploads.UploadConverter) -> dict[str, Any]:
+    """Return the arguments of a method that takes the `Request`. A file parameter beside it receives the body."""
+
+    async def receive_body() -> Message:
+        return {"type": "http.request", "body": body}
+
+    values: dict[str, Any] = {name: Upload("upload", body) for name in arguments.file_parameters}
+    return arguments.from_values(values | {str(arguments.request_parameter): Request(scope, receive_body)}, converter)
 
 
 def _is_file(body: bytes, media_type: bytes) -> bool:
