@@ -8,7 +8,7 @@ from typing import Any, overload
 
 from cortexgrid_nb.errors import InvalidRequest
 
-__all__ = ["batch", "chat", "concurrency", "embeddings", "ingress"]
+__all__ = ["batch", "chat", "concurrency", "embeddings", "ingress", "rerank", "transcription"]
 
 APP_MARK = "__cortexgrid_app__"
 BATCH_MARK = "__cortexgrid_batch__"
@@ -39,21 +39,35 @@ def batch(method: Any = None, /, *, max_batch_size: int = 32, batch_wait_timeout
 
 
 def chat[F: Callable[..., Any]](method: F, /) -> F:
-    """Also serve `method(self, messages, ...)`, which returns or yields text, as `/v1/chat/completions`."""
+    """Also serve `method(self, messages, ...)`, which returns or yields text, as `/v1/chat/completions`.
+
+    It serves `/v1/responses` and `/v1/completions` too.
+    """
     return _mark_openai_route(method, "chat", "messages")
 
 
 def embeddings[F: Callable[..., Any]](method: F, /) -> F:
     """Also serve `method(self, texts, ...)`, which returns one vector for each text, as `/v1/embeddings`."""
-    if inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method):
-        raise InvalidRequest(f"{method.__qualname__} must return its embeddings, not yield them")
     return _mark_openai_route(method, "embeddings", "texts")
 
 
-def _mark_openai_route[F: Callable[..., Any]](method: F, kind: str, parameter: str) -> F:
+def rerank[F: Callable[..., Any]](method: F, /) -> F:
+    """Also serve `method(self, query, documents, ...)`, which returns one score for each document, as `/v1/rerank`."""
+    return _mark_openai_route(method, "rerank", "query", "documents")
+
+
+def transcription[F: Callable[..., Any]](method: F, /) -> F:
+    """Also serve `method(self, file, ...)`, which returns text, as `/v1/audio/transcriptions`."""
+    return _mark_openai_route(method, "transcription", "file")
+
+
+def _mark_openai_route[F: Callable[..., Any]](method: F, kind: str, *parameters: str) -> F:
     code = getattr(inspect.unwrap(method), "__code__", None)
-    if code is None or parameter not in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
-        raise InvalidRequest(f"@cg.serve.{kind} takes a method that has a parameter named `{parameter}`")
+    for parameter in parameters:
+        if code is None or parameter not in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+            raise InvalidRequest(f"@cg.serve.{kind} takes a method that has a parameter named `{parameter}`")
+    if kind != "chat" and (inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method)):
+        raise InvalidRequest(f"{method.__qualname__} must return its result, not yield it, under @cg.serve.{kind}")
     setattr(getattr(method, "__func__", method), OPENAI_MARK, kind)
     return method
 

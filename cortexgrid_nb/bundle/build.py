@@ -14,7 +14,7 @@ from typing import Any
 from cortexgrid_nb.bundle import rebuild
 from cortexgrid_nb.bundle.collect import Collector
 from cortexgrid_nb.bundle.distributions import parse_requirements, pin_requirements
-from cortexgrid_nb.bundle.interface import check_class, describe_endpoints, find_openai_methods, read_cors_options
+from cortexgrid_nb.bundle.interface import check_class, describe_endpoints, list_openai_paths, read_cors_options
 from cortexgrid_nb.bundle.library_settings import LibrarySettings, capture_log_levels, capture_settings
 from cortexgrid_nb.bundle.local_modules import LocalModules
 from cortexgrid_nb.bundle.manifest import Manifest, Unit
@@ -93,7 +93,7 @@ def build_bundle(cls: type, pip: Sequence[str] = ()) -> Bundle:
         tensor_bytes=sum(pickler.tensor_bytes.total() for pickler in picklers),
         cuda_bytes=sum(pickler.tensor_bytes["cuda"] for pickler in picklers),
         callees=tuple(sorted({name for pickler in picklers for name in pickler.callees})),
-        openai_paths=tuple(find_openai_methods(cls)),
+        openai_paths=list_openai_paths(cls),
         app_cors=read_cors_options(cls),
     )
     return Bundle(manifest, blobs)

@@ -6,7 +6,7 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -65,15 +65,41 @@ def find_openai_methods(cls: type) -> dict[str, str]:
         function = member.__func__ if isinstance(member, staticmethod | classmethod) else member
         if not inspect.isfunction(function) or (kind := getattr(function, OPENAI_MARK, None)) is None:
             continue
-        path = {"chat": openai.CHAT_PATH, "embeddings": openai.EMBEDDINGS_PATH}[kind]
-        if path in methods:
-            raise InvalidRequest(f"{cls.__name__} marks both {methods[path]} and {name} @cg.serve.{kind}; keep one")
+        paths = openai.PATHS_BY_DECORATOR[kind]
+        if other_name := methods.get(paths[0]):
+            raise InvalidRequest(f"{cls.__name__} marks both {other_name} and {name} @cg.serve.{kind}; keep one")
         if name.startswith("_") or hasattr(cls, APP_MARK):
             raise InvalidRequest(
                 f"{cls.__name__}.{name}: @cg.serve.{kind} needs a public method, in a class without @cg.serve.ingress"
             )
-        methods[path] = name
+        methods |= dict.fromkeys(paths, name)
     return methods
+
+
+def list_openai_paths(cls: type) -> tuple[str, ...]:
+    """Return the paths at which `grid.openai_url` reaches `cls`: those of its marked methods, or of its own routes."""
+    if not hasattr(cls, APP_MARK):
+        return tuple(find_openai_methods(cls))
+    return tuple(dict.fromkeys(_find_openai_routes(getattr(cls, APP_MARK))))
+
+
+def _find_openai_routes(app: Any) -> Iterator[str]:
+    from fastapi.routing import iter_route_contexts
+    from starlette.routing import Match, Mount
+
+    def accepts_post(routes: Any, scope: dict[str, Any]) -> bool:
+        for route in routes:
+            match, child_scope = route.matches(dict(scope))
+            if match is Match.FULL:
+                has_routes = isinstance(route, Mount) and route.routes
+                return not has_routes or accepts_post(route.routes, scope | child_scope)
+        return False
+
+    declared_paths = [route.path or "" for route in iter_route_contexts(app.routes)]
+    if any(f"{path}/".startswith("/v1/") for path in declared_paths):
+        for path in (*openai.POST_PATHS, *(path for path in declared_paths if re.fullmatch(r"/v1/[^{]+", path))):
+            if accepts_post(app.routes, {"type": "http", "method": "POST", "path": path, "headers": []}):
+                yield path
 
 
 def read_cors_options(cls: type) -> dict[str, Any] | None:

@@ -74,13 +74,20 @@ class SyncMethod(_Method):
         return result
 
     def map(
-        self, /, *iterables: Iterable[Any], concurrency: int = DEFAULT_CONCURRENCY, progress: bool = True, **kwargs: Any
+        self,
+        /,
+        *iterables: Iterable[Any],
+        concurrency: int = DEFAULT_CONCURRENCY,
+        progress: bool = True,
+        return_exceptions: bool = False,
+        **kwargs: Any,
     ) -> Generator[Any]:
         """Yield the result for each item, in order, with at most `concurrency` requests in flight.
 
         Each iterable fills one positional parameter, and `kwargs` go to every call.
+        With `return_exceptions`, an item that fails yields its exception, and the others still run.
         """
-        plan = MapPlan(self._client._target, self.__name__, iterables, kwargs, concurrency)
+        plan = MapPlan(self._client._target, self.__name__, iterables, kwargs, concurrency, return_exceptions)
         return run_map(plan, self._client._transport, progress)
 
 
@@ -89,10 +96,18 @@ class AsyncMethod(_Method):
         return AsyncCall(send_async(self._create_exchange(args, kwargs)))
 
     def map(
-        self, /, *iterables: Iterable[Any], concurrency: int = DEFAULT_CONCURRENCY, progress: bool = True, **kwargs: Any
+        self,
+        /,
+        *iterables: Iterable[Any],
+        concurrency: int = DEFAULT_CONCURRENCY,
+        progress: bool = True,
+        return_exceptions: bool = False,
+        **kwargs: Any,
     ) -> AsyncGenerator[Any]:
         """The same as the synchronous client's `map`, for `async for`."""
-        return run_async_map(MapPlan(self._client._target, self.__name__, iterables, kwargs, concurrency), progress)
+        return run_async_map(
+            MapPlan(self._client._target, self.__name__, iterables, kwargs, concurrency, return_exceptions), progress
+        )
 
 
 class AsyncCall(Coroutine[Any, Any, Any]):

@@ -59,9 +59,8 @@ class Target:
 
 
 class MapResponse(NamedTuple):
-    results: list[Any]
-    error: CortexGridError | None
-    """That of the call after the last result."""
+    outcomes: list[tuple[Any, CortexGridError | None]]
+    """For each call, its result and its error."""
 
 
 def encode_call(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
@@ -137,7 +136,10 @@ class Exchange:
             return codec.unpack(body)
         if status == 200 and media_type == codec.MAP_MEDIA_TYPE:
             results, failure = codec.unpack(body)
-            return MapResponse(list(map(codec.unpack, results)), failure and self.create_error(*failure))
+            outcomes = [*results, failure, *failure[1].pop("later_outcomes", ())] if failure else results
+            return MapResponse(
+                [(codec.unpack(o), None) if isinstance(o, bytes) else (None, self.create_error(*o)) for o in outcomes]
+            )
         if ERROR_KEY.encode() in body[:30]:
             raise self.create_error(status, json.loads(body)[ERROR_KEY])
         text = body[:200].decode(errors="replace").strip()

@@ -24,14 +24,23 @@ MAX_CHUNK_BYTES = 8 * MIB
 
 class Chunk(NamedTuple):
     items: list[tuple[Any, ...]]
-    exchange: Exchange
+    exchange: Exchange | None
+    """None if there are no items."""
+    encoding_error: Exception | None
+    """That of the item after `items`."""
 
 
 class MapPlan:
     """Divides the items into requests, and the responses into results. It does no I/O."""
 
     def __init__(
-        self, target: Target, method: str, iterables: tuple[Iterable[Any], ...], kwargs: dict[str, Any], limit: int
+        self,
+        target: Target,
+        method: str,
+        iterables: tuple[Iterable[Any], ...],
+        kwargs: dict[str, Any],
+        limit: int,
+        return_exceptions: bool,
     ) -> None:
         if not isinstance(limit, int) or limit < 1:
             raise InvalidRequest(f"concurrency must be a whole number, 1 or more, not {limit!r}")
@@ -43,31 +52,42 @@ class MapPlan:
         self._chunk_size = 0
         """0 until the first response has told whether the method is batched."""
         self._read_count = self._result_count = 0
+        self._return_exceptions, self._is_reading = return_exceptions, True
         self._input_error: Exception | None = None
 
     def iterate_chunks(self, in_flight_count: int) -> Iterator[Chunk]:
         """Read only as many items as the free request slots take."""
         for _ in range((self.concurrency if self._chunk_size else 1) - in_flight_count):
-            items, bodies = self._read_items()
-            if len(items) > 1:
-                yield Chunk(items, Exchange(self._target, self._method, codec.pack(bodies), codec.MAP_MEDIA_TYPE))
-            elif items:
-                yield Chunk(items, Exchange(self._target, self._method, bodies[0]))
+            chunk = self._read_chunk()
+            if chunk.items or chunk.encoding_error:
+                yield chunk
 
     def iterate_results(self, chunk: Chunk, get_response: Callable[[], Any]) -> Iterator[Any]:
-        start = self._result_count
+        for result, error in self._list_outcomes(chunk, get_response):
+            if error and not self._return_exceptions:
+                raise error
+            self._result_count += 1
+            yield error or result
+
+    def _list_outcomes(self, chunk: Chunk, get_response: Callable[[], Any]) -> list[tuple[Any, Exception | None]]:
+        outcomes: list[tuple[Any, Exception | None]] = []
         try:
             response = get_response()
-        except CortexGridError as error:
-            raise self._name_item(error, start, chunk.items) from None
-        results, failure = response if type(response) is MapResponse else ([response], None)
-        self._chunk_size, self._result_count = chunk.exchange.map_size, start + len(results)
-        yield from results
-        if failure:
-            raise self._name_item(failure, self._result_count, [chunk.items[len(results)]])
+        except CortexGridError as request_error:
+            outcomes += [(None, self._name_item(request_error, self._result_count, chunk.items))] * len(chunk.items)
+        else:
+            if chunk.exchange:
+                self._chunk_size = chunk.exchange.map_size
+                outcomes += response.outcomes if type(response) is MapResponse else [(response, None)]
+            for index, (_, error) in enumerate(outcomes):
+                if error:
+                    self._name_item(error, self._result_count + index, [chunk.items[index]])
+            if missing_count := len(chunk.items) - len(outcomes):  # a replica of 0.2.0 stops at the first error
+                outcomes += outcomes[-1:] * missing_count
+        return [*outcomes, (None, chunk.encoding_error)] if chunk.encoding_error else outcomes
 
     def raise_input_error(self) -> None:
-        """An item that cannot be read or encoded fails after the results that precede it."""
+        """An iterable's own exception is raised after the results that precede it."""
         if self._input_error:
             raise self._input_error
 
@@ -76,22 +96,28 @@ class MapPlan:
             return contextlib.nullcontext(lambda count: None)
         return get_presenter().show_progress_bar(self._method, self._total)
 
-    def _read_items(self) -> tuple[list[tuple[Any, ...]], list[bytes]]:
+    def _read_chunk(self) -> Chunk:
         items: list[tuple[Any, ...]] = []
-        bodies, size = [], 0
-        while not self._input_error and len(items) < (self._chunk_size or 1) and size < MAX_CHUNK_BYTES:
-            args = None
+        bodies, size, encoding_error = [], 0, None
+        while self._is_reading and len(items) < (self._chunk_size or 1) and size < MAX_CHUNK_BYTES:
             try:
-                if (args := next(self._items, None)) is None:
-                    break
+                args = next(self._items)
+            except Exception as error:
+                self._is_reading, self._input_error = False, None if isinstance(error, StopIteration) else error
+                break
+            self._read_count += 1
+            try:
                 bodies.append(encode_call(self._method, args, self._kwargs))
             except Exception as error:
-                self._input_error = error if args is None else self._name_item(error, self._read_count, [args])
-            else:
-                items.append(args)
-                size += len(bodies[-1])
-                self._read_count += 1
-        return items, bodies
+                encoding_error = self._name_item(error, self._read_count - 1, [args])
+                self._is_reading = self._return_exceptions
+                break
+            items.append(args)
+            size += len(bodies[-1])
+        if len(items) > 1:
+            exchange = Exchange(self._target, self._method, codec.pack(bodies), codec.MAP_MEDIA_TYPE)
+            return Chunk(items, exchange, encoding_error)
+        return Chunk(items, Exchange(self._target, self._method, bodies[0]) if items else None, encoding_error)
 
     def _name_item(self, error: Exception, index: int, items: list[tuple[Any, ...]]) -> Exception:
         if len(items) > 1:
@@ -104,8 +130,8 @@ class MapPlan:
 
 
 def run_map(plan: MapPlan, transport: SyncTransport, progress: bool) -> Generator[Any]:
-    def send(exchange: Exchange) -> Any:
-        response = transport.send(exchange)
+    def send(exchange: Exchange | None) -> Any:
+        response = exchange and transport.send(exchange)
         return list(response) if isinstance(response, Iterator) else response
 
     pool, pending = ThreadPoolExecutor(plan.concurrency, "map"), deque[tuple[Chunk, Future[Any]]]()
@@ -124,8 +150,8 @@ def run_map(plan: MapPlan, transport: SyncTransport, progress: bool) -> Generato
 
 
 async def run_async_map(plan: MapPlan, progress: bool) -> AsyncGenerator[Any]:
-    async def send(exchange: Exchange) -> Any:
-        response = await send_async(exchange)
+    async def send(exchange: Exchange | None) -> Any:
+        response = exchange and await send_async(exchange)
         return [item async for item in response] if isinstance(response, AsyncIterator) else response
 
     pending = deque[tuple[Chunk, asyncio.Task[Any]]]()

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
+
+from cortexgrid_nb.runtime.http_error import CallNotStarted
 
 Encode = Callable[[Any], Any]
 
@@ -42,16 +45,29 @@ class Batcher:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._is_full.wait(), self._timeout_s)
         while self._pending_calls:
-            batch, self._pending_calls = self._pending_calls[: self._max_size], self._pending_calls[self._max_size :]
-            if batch := [call for call in batch if not call.future.cancelled()]:
-                await self._run_batch(batch)
+            await self._run_batch(self._take_batch())
 
-    async def _run_batch(self, batch: list[PendingCall]) -> None:
+    def _take_batch(self) -> list[PendingCall]:
+        """Calls of a method with `**kwargs` can share a batch only if they pass the same names."""
+        names = self._pending_calls[0].arguments.keys()
+        leading_calls = itertools.takewhile(lambda call: call.arguments.keys() == names, self._pending_calls)
+        batch = list(itertools.islice(leading_calls, self._max_size))
+        del self._pending_calls[: len(batch)]
+        return batch
+
+    async def _run_batch(self, calls: list[PendingCall]) -> None:
+        """If the method raises, run each call again alone: the exception may quote any caller's arguments."""
+        if not (batch := [call for call in calls if not call.future.cancelled()]):
+            return
         try:
             columns = {name: [call.arguments[name] for call in batch] for name in batch[0].arguments}
             outcomes = await self._call_method(columns, lambda results: _encode_rows(results, batch))
         except Exception as error:
-            outcomes = [error] * len(batch)
+            outcomes = [error] * len(batch) if len(batch) == 1 or isinstance(error, CallNotStarted) else None
+        if outcomes is None:  # outside the handler, or the batch's exception would become each call's `__context__`
+            for call in batch:
+                await self._run_batch([call])
+            return
         for call, outcome in zip(batch, outcomes, strict=True):
             if call.future.done():
                 continue

@@ -21,13 +21,14 @@ from cortexgrid_nb.runtime import asgi
 from cortexgrid_nb.runtime.http_error import HTTPError
 from cortexgrid_nb.runtime.replica.http.endpoint import Endpoint
 from cortexgrid_nb.runtime.replica.http.failures import report_exception
-from cortexgrid_nb.runtime.replica.http.map_calls import BATCHES_PER_REQUEST, run_map_calls
+from cortexgrid_nb.runtime.replica.http.map_calls import BATCHES_PER_REQUEST, encode_map_response, run_in_batches
 from cortexgrid_nb.runtime.replica.http.openapi import create_openapi_document
 from cortexgrid_nb.runtime.replica.http.request_body import bind_request, decode_http_body
 from cortexgrid_nb.runtime.replica.http.results import to_json
 from cortexgrid_nb.runtime.replica.http.uploads import UploadConverter
 from cortexgrid_nb.runtime.replica.model.threads import ModelThreads
 from cortexgrid_nb.runtime.replica.openai import routes as openai_routes
+from cortexgrid_nb.runtime.replica.openai.call import Call
 
 MSGPACK, MSGPACK_MAP = codec.MEDIA_TYPE.encode(), codec.MAP_MEDIA_TYPE.encode()
 
@@ -81,14 +82,14 @@ class Endpoints:
             return await asgi.send_response(send, 200, self._openapi)
         if endpoint is None or scope["type"] != "http":
             paths = ", ".join([*self._endpoints, *self._openai_endpoints])
-            hint = "; mark a method with @cg.serve.chat or .embeddings" if path in openai_routes.HANDLERS else ""
+            hint = openai_routes.format_missing_route_hint(path)
             raise HTTPError(404, f"no endpoint {path or '/'}; the endpoints are {paths}{hint}")
         if not endpoint.arguments.request_parameter:
             asgi.check_method(scope, "POST")
         body, converter = await asgi.decompress_body(scope, await asgi.read_body(scope, receive)), UploadConverter()
         try:
             if path in self._openai_endpoints:
-                await openai_routes.HANDLERS[path](endpoint, self._title, body, scope, send)
+                await openai_routes.serve_route(path, Call(endpoint, self._title, body, scope, send))
             elif asgi.get_header(scope, b"content-type") == MSGPACK_MAP:
                 await _serve_map(endpoint, body, converter, path, scope, send)
             else:
@@ -130,22 +131,17 @@ async def _serve_call(
 async def _serve_map(
     endpoint: Endpoint, body: bytes, converter: UploadConverter, path: str, scope: Scope, send: Send
 ) -> None:
-    """Respond with the results that precede the first failed call, and with that call's status and error."""
+    """Respond with each call's result, or with its status and error."""
     try:
         bodies = [b"".join([call_body]) for call_body in codec.unpack(body)]  # raises unless each is bytes
     except Exception as error:
         raise HTTPError(422, f"the body is not a list of calls: {error}") from None
-    calls: list[dict[str, Any]] = []
-    invalid_call: Exception | None = None
-    try:
-        for call_body in bodies:
-            calls.append(endpoint.arguments.from_msgpack(call_body, converter))
-    except HTTPError as error:
-        invalid_call = error
-    submit = functools.partial(endpoint.handle_call, encode_result=codec.pack)
-    results, exception = await run_map_calls(calls, list(map(len, bodies)), submit, endpoint.batch_size or 1)
-    failure = report_exception(cause, path, scope) if (cause := exception or invalid_call) else None
-    response = codec.pack((results, failure and (failure.status, failure.error)))
+
+    async def submit(call_body: bytes) -> Any:
+        return await endpoint.handle_call(endpoint.arguments.from_msgpack(call_body, converter), codec.pack)
+
+    outcomes = await run_in_batches(bodies, submit, endpoint.batch_size or 1, return_exceptions=True)
+    response = encode_map_response(outcomes, lambda error: report_exception(error, path, scope))
     await asgi.send_response(send, 200, response, codec.MAP_MEDIA_TYPE, *_list_map_headers(endpoint, scope))
 
 
