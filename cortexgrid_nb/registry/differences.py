@@ -2,19 +2,22 @@
 
 import difflib
 import io
-import pickle
-import reprlib
+import itertools
+import operator
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NoReturn
+from typing import Literal
 
-from cortexgrid_nb.bundle.manifest import Manifest, Unit, format_unit_key
+from cortexgrid_nb.bundle.manifest import Manifest, Unit, compute_digest, format_unit_key
 from cortexgrid_nb.records import ModelRequirements, Records, format_size
+from cortexgrid_nb.registry.inspection import read_defaults, read_literal
 from cortexgrid_nb.store.store import Store
 from cortexgrid_nb.store.tree import File, Tree
 from cortexgrid_nb.store.versions import Contents
 
-MAX_LITERAL_BYTES = 4096
+MAX_TEXT_LENGTH = 80
+MAX_DIFF_LINES = 5000
 MAX_SOURCE_BYTES = 2**20
 
 type Kind = Literal["code", "value", "weights", "config", "package", "requirement", "setting"]
@@ -29,7 +32,7 @@ class VersionChange:
     after: str | None
     """None if the newer version removed it."""
     diff: str = field(default="", repr=False)
-    """For code, a unified diff."""
+    """For code and long values, a unified diff."""
 
 
 class VersionDiff(Records[VersionChange]):
@@ -46,11 +49,6 @@ class VersionData:
     requirements: ModelRequirements
 
 
-class _LiteralUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> NoReturn:
-        raise pickle.UnpicklingError("not a literal")
-
-
 def compare_versions(store: Store, old: VersionData, new: VersionData) -> VersionDiff:
     def compare[T](
         kind: Kind, select: Callable[[VersionData], Mapping[str, T]], describe: Callable[[T], str] = str
@@ -62,7 +60,7 @@ def compare_versions(store: Store, old: VersionData, new: VersionData) -> Versio
                 if kind == "code":
                     yield _create_code_change(name, old_text, new_text)
                 else:
-                    yield VersionChange(kind, name, old_text, new_text)
+                    yield _create_value_change(kind, name, old_text, new_text)
 
     def list_weights(version: VersionData) -> dict[str, File]:
         tree = store.get_document(version.contents.weights, Tree) if version.contents.weights else Tree()
@@ -73,15 +71,26 @@ def compare_versions(store: Store, old: VersionData, new: VersionData) -> Versio
             return _describe_file(file)
         return _read_blob(store, file.digest).decode(errors="replace")
 
+    def list_defaults(version: VersionData) -> dict[str, str]:
+        """A function's unit holds their values, which its source only names."""
+        units = [unit for unit in version.manifest.units.values() if unit.has_code and unit.blob not in common_blobs]
+        found = [read_defaults(version.manifest, _read_blob(store, unit.blob), unit.buffers) for unit in units]
+        return {name: text for defaults in found for name, text in defaults.items()}
+
+    common_blobs = {unit.blob for unit in old.manifest.units.values() if not unit.buffers}
+    common_blobs &= {unit.blob for unit in new.manifest.units.values()}
+    default_changes = [change for change in compare("value", list_defaults) if change.before and change.after]
     code_changes = [
         *compare("code", _list_functions),
         *compare("code", lambda version: {file.path: file for file in version.manifest.modules.files}, read_module),
     ]
     changed_names = {name for change in code_changes for name in (change.name, change.name.partition(".")[0])}
+    changed_names |= {change.name.partition("(")[0] for change in default_changes}
     value_changes = compare("value", _list_values, lambda value: _describe_unit(store, value.unit))
     return VersionDiff(
         [
             *code_changes,
+            *default_changes,
             *(change for change in value_changes if change.name not in changed_names),
             *compare("weights", list_weights, _describe_file),
             *compare("config", lambda version: version.contents.config),
@@ -123,14 +132,28 @@ def _describe_file(file: File) -> str:
 
 
 def _describe_unit(store: Store, unit: Unit) -> str:
-    if unit.size <= MAX_LITERAL_BYTES and not unit.buffers:
-        try:
-            value: Any = _LiteralUnpickler(io.BytesIO(_read_blob(store, unit.blob))).load()
-        except pickle.UnpicklingError:
-            pass
-        else:
-            return reprlib.Repr(maxstring=80).repr(value)
-    return f"{unit.type_name}, {format_size(unit.size)}, {(unit.blob, *unit.buffers)[-1][:8]}"
+    is_small = unit.size <= MAX_SOURCE_BYTES and not unit.buffers
+    if is_small and (literal := read_literal(_read_blob(store, unit.blob))):
+        return repr(literal[0])
+    return f"{unit.type_name}, {format_size(unit.size)}, {compute_digest(unit.blob, unit.buffers)[:8]}"
+
+
+def _create_value_change(kind: Kind, name: str, before: str | None, after: str | None) -> VersionChange:
+    """Long texts are cut to where they first differ, and get a diff."""
+    texts = [text or "" for text in (before, after)]
+    if max(map(len, texts)) <= MAX_TEXT_LENGTH:
+        return VersionChange(kind, name, before, after)
+    common_length = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, *texts)))
+    start = max(common_length - MAX_TEXT_LENGTH // 3, 0)
+    end = start + MAX_TEXT_LENGTH
+    old_text, new_text = (
+        text and ("..." if start else "") + text[start:end] + ("..." if end < len(text) else "")
+        for text in (before, after)
+    )
+    old_lines, new_lines = (re.split(r"(?<=\\n)|(?<=[,.] )|\n", text) for text in texts)
+    is_comparable = before and after and len(old_lines) + len(new_lines) <= MAX_DIFF_LINES
+    diff = difflib.unified_diff(old_lines, new_lines, name, name, lineterm="") if is_comparable else ()
+    return VersionChange(kind, name, old_text, new_text, "\n".join(diff))
 
 
 def _read_blob(store: Store, digest: str) -> bytes:

@@ -182,3 +182,32 @@ def test_diff_names_each_kind_of_change(registry, nb, weights):
     assert (changes["package", "six"].before, changes["package", "six"].after) == (None, "six==1.17.0")
     assert "return threshold * table" in changes["code", "Model.predict"].diff
     assert registry.diff_versions("m", "a", "run", 2, 2) == []
+
+
+def diff_cells(registry, nb, cell, *values):
+    for value in values:
+        bundle = build_bundle(nb.define_class(cell.format(*value)))
+        registry.ensure_version(ModelRef("m", "a", "run"), bundle, None, cg.ModelRequirements(), {}, lambda *_: None)
+    return {change.name: change for change in registry.diff_versions("m", "a", "run", 1)}
+
+
+@pytest.mark.parametrize("registry", ["directory"], indirect=True)
+def test_diff_hash_covers_small_parts_beside_large_unchanged_ones(registry, nb):
+    cell = "import numpy\nnet = [numpy.full(4, {}), numpy.ones(2**18)]\nclass Model:\n    def run(self): return net"
+    change = diff_cells(registry, nb, cell, [1], [2])["net"]
+    assert change.before != change.after
+
+
+@pytest.mark.parametrize("registry", ["directory"], indirect=True)
+def test_diff_shows_a_changed_default_beside_a_changed_body(registry, nb):
+    cell = "TOP_K = {}\nclass Model:\n    def run(self, x, k: int = TOP_K, *, j=0): return k {} 1"
+    changes = diff_cells(registry, nb, cell, [3, "+"], [5, "-"])
+    assert list(changes) == ["Model.run", "Model.run(k)"]
+    assert (changes["Model.run(k)"].before, changes["Model.run(k)"].after) == ("3", "5")
+
+
+@pytest.mark.parametrize("registry", ["directory"], indirect=True)
+def test_diff_shows_the_changed_middle_of_a_long_text(registry, nb):
+    cell = "PROMPT = 'Be brief. ' * 99 + {!r} + ' Be kind.' * 99\nclass Model:\n    def run(self): return PROMPT"
+    change = diff_cells(registry, nb, cell, ["Use French."], ["Use German."])["PROMPT"]
+    assert ("French" in change.before, "German" in change.after) == (True, True)
