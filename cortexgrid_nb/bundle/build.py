@@ -12,9 +12,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cortexgrid_nb.bundle import rebuild
+from cortexgrid_nb.bundle.annotation_packages import list_annotation_packages
 from cortexgrid_nb.bundle.collect import Collector
-from cortexgrid_nb.bundle.distributions import parse_requirements, pin_requirements
-from cortexgrid_nb.bundle.interface import check_class, describe_endpoints, list_openai_paths, read_cors_options
+from cortexgrid_nb.bundle.conflicts import check_overrides
+from cortexgrid_nb.bundle.distributions import merge_requirements, parse_requirements, pin_requirements
+from cortexgrid_nb.bundle.interface import (
+    check_class,
+    describe_endpoints,
+    list_endpoint_methods,
+    list_openai_paths,
+    read_cors_options,
+)
 from cortexgrid_nb.bundle.library_settings import LibrarySettings, capture_log_levels, capture_settings
 from cortexgrid_nb.bundle.local_modules import LocalModules
 from cortexgrid_nb.bundle.manifest import Manifest, Unit
@@ -33,8 +41,8 @@ class Bundle:
     blobs: dict[str, bytes | memoryview]
 
     def override_requirements(self, pip: Sequence[str]) -> Bundle:
-        by_name = {item.name: item for item in (*self.manifest.requirements, *parse_requirements(pip))}
-        requirements = tuple(by_name[name] for name in sorted(by_name))
+        check_overrides(self.manifest.requirements, overrides := parse_requirements(pip))
+        requirements = merge_requirements(self.manifest.requirements, overrides)
         return replace(self, manifest=replace(self.manifest, requirements=requirements))
 
 
@@ -74,13 +82,15 @@ def build_bundle(cls: type, pip: Sequence[str] = ()) -> Bundle:
         )
     picklers = collector.context.units.values()
     unbundled_names = [name for name in scope if f"name:{name}" not in units and not collector.is_kernel_name(name)]
+    requirements = pin_requirements(dict.fromkeys(sorted(local.external_imports), False) | modules, overrides)
+    decoders = list_annotation_packages(list_endpoint_methods(cls), collector.type_imports)
     manifest = Manifest(
         class_name=cls.__name__,
         root=collector.root,
         units=units,
         snippets={key: snippet for pickler in picklers for key, snippet in pickler.snippets.items()},
         modules=module_tree,
-        requirements=pin_requirements(dict.fromkeys(sorted(local.external_imports), False) | modules, overrides),
+        requirements=merge_requirements(parse_requirements(decoders), requirements),
         endpoints=describe_endpoints(cls),
         own_routes=hasattr(cls, APP_MARK),
         python=sys.version_info[:2],

@@ -54,7 +54,7 @@ class Collector:
         self._undefined: dict[str, str] = {}
         self._assigned: set[str] = set()
         self._in_setup = True
-        self._type_imports = import_parameter_types(list_endpoint_methods(cls), scope, self.context.shell)
+        self.type_imports = import_parameter_types(list_endpoint_methods(cls), scope, self.context.shell)
 
         for index, base in enumerate(split or (cls,)):
             self.root = f"class{index}:{base.__name__}"
@@ -111,8 +111,8 @@ class Collector:
                     f"It is referenced by {self._format_reference_chain(key)}. {SERIALIZATION_HINT}"
                 ) from error
             for name in pickler.annotation_names:
-                if name in self._type_imports:
-                    self._add_name_item(key, name, self._type_imports[name])
+                if name in self.type_imports:
+                    self._add_name_item(key, name, self.type_imports[name])
                 else:
                     self._add_name(key, name)
             for function, _ in pickler.functions:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import importlib.metadata
 import importlib.util
 import os
+import re
 import sys
 import sysconfig
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, lru_cache
 from importlib.metadata import Distribution
 from pathlib import Path
@@ -18,6 +19,7 @@ from packaging.requirements import Requirement as ParsedRequirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from cortexgrid_nb.bundle.conflicts import check_overrides
 from cortexgrid_nb.bundle.manifest import Requirement
 from cortexgrid_nb.bundle.origins import get_origin_url
 from cortexgrid_nb.errors import BundleError, InvalidRequest
@@ -55,7 +57,18 @@ def is_installed(path: Path) -> bool:
 def find_local_paths(top_level: str) -> list[Path]:
     if top_level in PROVIDED and top_level not in sys.stdlib_module_names:
         return []
-    return [path for path in find_module_paths(top_level) if not is_installed(path)]
+    return [path for path in find_module_paths(top_level) if not (is_installed(path) or _is_in_target(path))]
+
+
+def _is_in_target(path: Path) -> bool:
+    """Return whether `pip install --target` put this top-level module in its directory."""
+    return path.name in _list_target_names(path.parent, path.parent.stat().st_mtime_ns)
+
+
+@lru_cache(maxsize=64)
+def _list_target_names(directory: Path, modified_at: int) -> set[str]:
+    records = [path.read_text(errors="replace") for path in directory.glob("*.dist-info/RECORD")]
+    return {re.split("[/,]", line)[0] for record in records for line in record.splitlines()}
 
 
 def parse_requirements(texts: Sequence[str]) -> list[Requirement]:
@@ -87,8 +100,13 @@ def pin_requirements(modules: Mapping[str, bool], overrides: Sequence[Requiremen
             continue
         name, spec = providers[0]
         pinned[name] = Requirement(name, spec, strict or (name in pinned and pinned[name].strict))
-    pinned |= {requirement.name: requirement for requirement in overrides}
-    return tuple(pinned[name] for name in sorted(pinned))
+    check_overrides(pinned.values(), overrides)
+    return merge_requirements(pinned.values(), overrides)
+
+
+def merge_requirements(defaults: Iterable[Requirement], overrides: Iterable[Requirement]) -> tuple[Requirement, ...]:
+    by_name = {requirement.name: requirement for requirement in (*defaults, *overrides)}
+    return tuple(by_name[name] for name in sorted(by_name))
 
 
 def prepare_distribution_index() -> None:
@@ -96,8 +114,10 @@ def prepare_distribution_index() -> None:
 
 
 def _get_cache_key() -> _CacheKey:
-    site_directories = [path for path in sys.path if is_installed(Path(path)) and os.path.isdir(path)]
-    return tuple((path, os.stat(path).st_mtime_ns) for path in site_directories)
+    directories = [(path, os.stat(path).st_mtime_ns) for path in map(os.path.abspath, sys.path) if os.path.isdir(path)]
+    return tuple(
+        (path, at) for path, at in directories if is_installed(Path(path)) or _list_target_names(Path(path), at)
+    )
 
 
 @cache

@@ -7,12 +7,11 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from typing_extensions import Format
 
-from cortexgrid_nb.bundle.distributions import is_installed
+from cortexgrid_nb.bundle.distributions import find_local_paths
 from cortexgrid_nb.bundle.hints import find_annotation_names, get_signature
 from cortexgrid_nb.bundle.manifest import Endpoint, Manifest
 from cortexgrid_nb.bundle.source import parse_snippet
@@ -121,14 +120,7 @@ def read_cors_options(cls: type) -> dict[str, Any] | None:
 def _is_library_class(cls: type) -> bool:
     if cls.__module__ == "__main__":
         return False
-    filename = getattr(sys.modules.get(cls.__module__), "__file__", None)
-    return filename is None or is_installed(Path(filename)) or _is_distributed(cls.__module__, Path(filename))
-
-
-def _is_distributed(module: str, path: Path) -> bool:
-    """Return whether `module` is in a `pip install --target` directory, as the packages that a node lacked are."""
-    root = path.parents[module.count(".") + (path.stem == "__init__")]
-    return next(root.glob("*.dist-info"), None) is not None
+    return not find_local_paths(cls.__module__.partition(".")[0])
 
 
 def get_constructor_parameters(cls: Any) -> list[inspect.Parameter]:

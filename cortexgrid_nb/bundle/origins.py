@@ -7,6 +7,8 @@ import json
 from importlib.metadata import Distribution
 from urllib.parse import parse_qsl, urlencode, urlsplit, urlunsplit
 
+BLOB_SCHEME = "blob"
+"""`blob://DIGEST/NAME.whl` is a wheel that the bundle holds."""
 FILES_KEY = "installed_files"
 """A URL fragment parameter with the digest of a local install's files, since a path does not identify its content."""
 

@@ -7,8 +7,9 @@ import inspect
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Generator, Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
+from cortexgrid_nb.calling.call_body import encode_streamed_call
 from cortexgrid_nb.calling.examples import record_example
-from cortexgrid_nb.calling.exchange import Exchange, Target, encode_call
+from cortexgrid_nb.calling.exchange import Exchange, Target
 from cortexgrid_nb.calling.mapping import DEFAULT_CONCURRENCY, MapPlan, run_async_map, run_map
 from cortexgrid_nb.calling.transports import SyncTransport, send_async
 from cortexgrid_nb.calling.url_target import create_url_target
@@ -57,7 +58,7 @@ class _Method:
         return inspect.Signature(parameters)
 
     def _create_exchange(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exchange:
-        return Exchange(self._client._target, self.__name__, encode_call(self.__name__, args, kwargs))
+        return Exchange(self._client._target, self.__name__, encode_streamed_call(self.__name__, args, kwargs))
 
     def __cortexgrid_reference__(self) -> Reference | None:
         reference = self._client.__cortexgrid_reference__()
@@ -70,7 +71,8 @@ class _Method:
 class SyncMethod(_Method):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         result = self._client._transport.send(exchange := self._create_exchange(args, kwargs))
-        record_example(exchange.target.name, self.__name__, exchange.body)
+        if isinstance(exchange.body, bytes):
+            record_example(exchange.target.name, self.__name__, exchange.body)
         return result
 
     def map(

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import io
 import json
 import math
-import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from cortexgrid_nb.calling.call_body import StreamedBody
+from cortexgrid_nb.calling.call_body import encode_call as encode_call
 from cortexgrid_nb.errors import CortexGridError, InvalidRequest, ModelError, NotFound, ServiceError, WaitTimeout
 from cortexgrid_nb.protocol import codec
 from cortexgrid_nb.protocol.schemas import ERROR_KEY, HANDLED_HEADER, MAP_SIZE_HEADER
-from cortexgrid_nb.records import format_size
 
 if TYPE_CHECKING:
     from cortexgrid_nb.bundle.manifest import Endpoint
@@ -63,45 +61,17 @@ class MapResponse(NamedTuple):
     """For each call, its result and its error."""
 
 
-def encode_call(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
-    try:
-        body = codec.pack((list(map(_read_files, args)), {name: _read_files(value) for name, value in kwargs.items()}))
-    except (TypeError, ValueError, OSError) as error:
-        raise InvalidRequest(f"{method}: {error}") from error
-    if len(body) > codec.MAX_REQUEST_BYTES:
-        raise InvalidRequest(f"{method}: a request may hold at most {format_size(codec.MAX_REQUEST_BYTES)}")
-    return body
-
-
-def _read_files(value: Any) -> Any:
-    """Replace a Path or an open file, or those in a list that starts with one, by its contents."""
-    if isinstance(value, Path):
-        is_file = value.is_file()
-        if is_file and value.stat().st_size > codec.MAX_REQUEST_BYTES:
-            raise ValueError(f"{value} exceeds {format_size(codec.MAX_REQUEST_BYTES)}; to send its name, use str()")
-        return codec.Upload(value.name, value.read_bytes() if is_file else None, str(value))
-    if _is_open_file(value):
-        data, name = value.read(), getattr(value, "name", "")
-        file_name = os.path.basename(name) if isinstance(name, str) else ""
-        return codec.Upload(file_name, data.encode() if isinstance(data, str) else data)
-    if type(value) in (list, tuple) and value and (isinstance(value[0], Path) or _is_open_file(value[0])):
-        return list(map(_read_files, value))
-    return value
-
-
-def _is_open_file(value: Any) -> bool:
-    return isinstance(value, io.IOBase) or type(value).__module__ == "tempfile"
-
-
 class Exchange:
     """One request, which is sent again only while it is certain not to have run."""
 
-    def __init__(self, target: Target, method: str, body: bytes, media_type: str = codec.MEDIA_TYPE) -> None:
+    def __init__(
+        self, target: Target, method: str, body: bytes | StreamedBody, media_type: str = codec.MEDIA_TYPE
+    ) -> None:
         self.target, self.method, self.body = target, method, body
         self.needs_new_address = target.address is None
         self.map_size = 1
         """How many calls the method takes in one request, according to its response."""
-        self._media_type = media_type
+        self._media_type = codec.FILES_MEDIA_TYPE if isinstance(body, StreamedBody) else media_type
         self._has_refreshed_key = self.needs_new_address
         self._deadline = None if target.timeout is None else time.monotonic() + target.timeout
 

@@ -15,8 +15,9 @@ from urllib.parse import urlsplit
 import requests
 import urllib3
 
+from cortexgrid_nb.calling.call_body import StreamedBody
 from cortexgrid_nb.calling.exchange import CONNECT_TIMEOUT_S, MAX_IDLE_CONNECTION_S, Exchange, StreamDecoder
-from cortexgrid_nb.errors import ServiceError
+from cortexgrid_nb.errors import InvalidRequest, ServiceError
 from cortexgrid_nb.protocol import codec
 from cortexgrid_nb.protocol.sessions import LOOPBACK, create_session, translate_connection_errors
 from cortexgrid_nb.records import redact_credentials
@@ -42,7 +43,8 @@ class SyncTransport:
 
     def _post(self, url: str, headers: dict[str, str], exchange: Exchange) -> requests.Response:
         request = requests.PreparedRequest()
-        request.method, request.url, request.body = "POST", url, exchange.body
+        body: Any = exchange.body
+        request.method, request.url, request.body = "POST", url, body
         request.prepare_headers(headers)
         session = self._session = self._session or create_session(url.rpartition("/")[0])
         idle_s, self._last_used_at = time.monotonic() - self._last_used_at, time.monotonic()
@@ -116,8 +118,7 @@ async def send_async(exchange: Exchange) -> Any:
         url, headers = await asyncio.to_thread(exchange.create_request) if blocks else exchange.create_request()
         timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S, sock_read=exchange.get_remaining_s())
         with _translate_async_errors(exchange, url):
-            data = aiohttp.BytesPayload(exchange.body) if len(exchange.body) < 2**20 else io.BytesIO(exchange.body)
-            session = await get_session(url)
+            data, session = _create_payload(exchange.body), await get_session(url)
             response = await session.post(url, data=data, headers=headers, timeout=timeout, allow_redirects=False)
             if response.headers.get("content-type") == codec.STREAM_MEDIA_TYPE:
                 return _read_async_stream(response, exchange, url)
@@ -125,6 +126,20 @@ async def send_async(exchange: Exchange) -> Any:
         if (delay_s := exchange.get_retry_delay(response.status, response.headers)) is None:
             return exchange.decode_response(response.status, response.headers, body)
         await asyncio.sleep(delay_s)
+
+
+def _create_payload(body: bytes | StreamedBody) -> Any:
+    import aiohttp
+
+    if isinstance(body, bytes):
+        return aiohttp.BytesPayload(body) if len(body) < 2**20 else io.BytesIO(body)
+
+    async def read_chunks() -> AsyncGenerator[bytes]:
+        chunks = iter(body)
+        while chunk := await asyncio.to_thread(next, chunks, b""):
+            yield chunk
+
+    return read_chunks()
 
 
 async def _read_async_stream(response: Any, exchange: Exchange, url: str) -> AsyncGenerator[Any]:
@@ -145,6 +160,8 @@ def _translate_async_errors(exchange: Exchange, url: str) -> Iterator[None]:
     except aiohttp.SocketTimeoutError:
         raise exchange.create_timeout_error() from None
     except aiohttp.ClientError as error:
+        if isinstance(error.__cause__, InvalidRequest):  # from reading a file
+            raise error.__cause__ from None
         disconnects = (aiohttp.ServerDisconnectedError, aiohttp.ClientPayloadError, aiohttp.ClientOSError)
         if isinstance(error, disconnects) and not isinstance(error, aiohttp.ClientConnectorError):
             raise exchange.create_disconnect_error() from None

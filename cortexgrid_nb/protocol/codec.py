@@ -15,15 +15,20 @@ import sys
 import uuid
 import zoneinfo
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import msgpack
 import pydantic_core
 
+from cortexgrid_nb.protocol import frames
+from cortexgrid_nb.protocol.files import Upload as Upload
+from cortexgrid_nb.protocol.files import read_returned_file
 from cortexgrid_nb.records import MIB
 
 MEDIA_TYPE = "application/vnd.cortexgrid+msgpack"
 MAP_MEDIA_TYPE = f"{MEDIA_TYPE}; map"
+FILES_MEDIA_TYPE = f"{MEDIA_TYPE}; files"
 STREAM_MEDIA_TYPE = f"{MEDIA_TYPE}; stream"
 TAG = "\0cortexgrid"
 MAX_REQUEST_BYTES = 512 * MIB
@@ -37,19 +42,14 @@ TEXT_TYPES: dict[str, type] = {
 """Types whose constructor parses their `str`."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Upload:
-    """A file among a call's arguments. The replica converts it to what the parameter's annotation names."""
-
-    name: str
-    data: bytes | None
-    """None if `path` is not a file."""
-    path: str | None = None
-    """Set if the caller passed a `Path`. A parameter that takes no file receives this string."""
-
-
 def pack(value: Any) -> bytes:
     packed: bytes = msgpack.packb(value, default=_to_packable, unicode_errors="surrogatepass")
+    return packed
+
+
+def pack_result(value: Any) -> bytes:
+    """Like `pack`, with the contents of each `Path` in place of its name."""
+    packed: bytes = msgpack.packb(value, default=_to_packable_result, unicode_errors="surrogatepass")
     return packed
 
 
@@ -91,6 +91,10 @@ def _to_packable(value: Any) -> Any:
     return value
 
 
+def _to_packable_result(value: Any) -> Any:
+    return read_returned_file(value) if isinstance(value, Path) else _to_packable(value)
+
+
 def _encode_value(value: Any) -> Any:
     if type(value) is Upload:
         return {TAG: "upload", "fields": (value.name, value.data, value.path)}
@@ -107,6 +111,11 @@ def _encode_value(value: Any) -> Any:
         return {TAG: "scalar", "array": sys.modules["numpy"].asarray(value)}
     if "pandas" in sys.modules and (encoded := _encode_pandas(value)):
         return encoded
+    if frames.is_sparse(value):
+        is_matrix = is_instance(value, "scipy.sparse", "spmatrix")
+        return {TAG: "sparse", "format": value.format, "is_matrix": is_matrix} | frames.encode_sparse(value)
+    if frames.is_arrow_data(value):
+        return {TAG: "arrow"} | frames.encode_arrow(value)
     if isinstance(value, datetime.date | datetime.time):
         kind = "datetime" if isinstance(value, datetime.datetime) else type(value).__name__
         zone = getattr(getattr(value, "tzinfo", None), "key", None)
@@ -201,7 +210,12 @@ def _decode_value(node: dict[Any, Any]) -> Any:
     if kind == "int":
         return int(node["text"], 16)
     if kind == "upload":
-        return Upload(*node["fields"])
+        name, data, path = node["fields"]
+        return Upload(name, tuple(data) if type(data) is list else data, path)
+    if kind == "arrow":
+        return frames.decode_arrow(node)
+    if kind == "sparse":
+        return frames.decode_sparse(node, node["format"], is_matrix=node["is_matrix"])
     if kind == "image":
         image = importlib.import_module("PIL.Image").frombytes(*node["pixels"])
         if node["palette"]:

@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 import cortexgrid_nb as cg
+from cortexgrid_nb.bundle.build import build_bundle
 from cortexgrid_nb.bundle.distributions import parse_requirements, pin_requirements
 from cortexgrid_nb.bundle.manifest import Requirement
 from cortexgrid_nb.runtime.node.packages import find_unsatisfied, get_overlay_path, install_requirements
@@ -29,10 +30,11 @@ def build_wheel(wheel_directory, config_settings=None, metadata_directory=None):
 """
 
 
-def build_wheel(directory, name, version, files):
+def build_wheel(directory, name, version, files, requires=()):
     info = f"{name}-{version}.dist-info"
     files = files | {
-        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+        + "".join(f"Requires-Dist: {spec}\n" for spec in requires),
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
     }
     directory.mkdir(parents=True, exist_ok=True)
@@ -167,3 +169,60 @@ def test_overlay_path_does_not_depend_on_python_build(monkeypatch):
     expected = get_overlay_path("cache", requirements)
     monkeypatch.setattr(sys, "version", sys.version + " built on another day")
     assert get_overlay_path("cache", requirements) == expected
+
+
+def test_kernels_version_gives_way_to_an_override(install, tmp_path):
+    install(build_wheel(tmp_path, "sample", "2.0", {"sample.py": "version = 2"}))
+    build_wheel(tmp_path, "sample", "0.9", {"sample.py": "version = 0"})
+    build_wheel(tmp_path, "older", "1.0", {"older.py": ""}, requires=["sample<1"])
+    requirements = pin_requirements({"sample": False}, parse_requirements(["older==1.0"]))
+    install_requirements(str(tmp_path / "node"), requirements)
+    assert (get_overlay_path(str(tmp_path / "node"), requirements) / "sample.py").read_text() == "version = 0"
+
+
+@pytest.mark.parametrize(
+    ("spec", "conflict"), [("pydantic==2.12.3", "Ray Serve's pydantic"), ("scikit-learn<1.8", "which scikit-learn 1")]
+)
+def test_override_that_cannot_run_is_refused_at_once(nb, spec, conflict):
+    cls = nb.define_class("""
+        from sklearn.linear_model import LinearRegression
+        fitted = LinearRegression().fit([[0], [1]], [0, 1])
+        class Model:
+            def predict(self, rows):
+                return fitted.predict(rows)
+    """)
+    with pytest.raises(cg.InvalidRequest, match=conflict):
+        build_bundle(cls, [spec])
+
+
+def test_package_in_a_target_directory_is_pinned(nb, tmp_path):
+    with zipfile.ZipFile(build_wheel(tmp_path, "targeted", "1.0", {"targeted/__init__.py": ""})) as wheel:
+        wheel.extractall(nb.directory)
+    nb.write({"own_module.py": ""})
+    cls = nb.define_class("import own_module, targeted\nclass Model:\n    def run(self): return own_module, targeted")
+    manifest = build_bundle(cls).manifest
+    assert [file.path for file in manifest.modules.files] == ["own_module.py"]
+    assert [requirement.spec for requirement in manifest.requirements] == ["targeted==1.0"]
+
+
+@pytest.mark.slow
+def test_mlflow_model_is_served_with_its_bundled_wheel(grid, nb):
+    import mlflow
+
+    wheel = build_wheel(nb.directory, "private_rates", "1.0", {"private_rates.py": "RATE = 7"})
+    source = """
+        import mlflow
+        def predict(model_input):
+            import private_rates
+            return private_rates.RATE
+        mlflow.models.set_model(predict)
+    """
+    nb.write({"rated.py": source})
+    with mlflow.start_run():
+        logged = mlflow.pyfunc.log_model(
+            name="rated",
+            python_model="rated.py",
+            code_paths=[str(wheel)],
+            pip_requirements=[f"code/{wheel.name}", "pydantic==2.12.3"],
+        )
+    assert grid.deploy(logged.model_uri, "pyfunc/wheel").client.predict([1]) == 7

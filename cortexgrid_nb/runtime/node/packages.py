@@ -8,7 +8,9 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -19,7 +21,7 @@ from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel
 from packaging.version import InvalidVersion, Version
 
 from cortexgrid_nb.bundle.manifest import Requirement, compute_digest
-from cortexgrid_nb.bundle.origins import FILES_KEY, join_fragment, matches_origin, split_fragment
+from cortexgrid_nb.bundle.origins import BLOB_SCHEME, FILES_KEY, join_fragment, matches_origin, split_fragment
 from cortexgrid_nb.errors import BundleError, ServiceError
 from cortexgrid_nb.records import redact_credentials
 from cortexgrid_nb.runtime.node.pip_config import get_uv_settings
@@ -44,17 +46,33 @@ def find_unsatisfied(requirements: Sequence[Requirement]) -> list[Requirement]:
     return [requirement for requirement in requirements if not _is_satisfied(requirement)]
 
 
-def install_requirements(cache: str, requirements: Sequence[Requirement]) -> bool:
+def install_requirements(
+    cache: str, requirements: Sequence[Requirement], fetch_blob: Callable[[str], Path] | None = None
+) -> bool:
     """Return whether a new process is needed, since this one has imported its libraries without the overlay.
 
+    `fetch_blob` provides the wheels that the bundle holds.
     Raise ServiceError if a package index is unavailable, and BundleError if a requirement is wrong.
     """
     overlay = get_overlay_path(cache, requirements)
     overlay.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with FileLock(overlay.parent / "lock", mode=0o600):
         if not overlay.exists():
-            _create_overlay(overlay, requirements)
+            with tempfile.TemporaryDirectory(dir=overlay.parent, suffix=".part") as wheel_directory:
+                linked = [_link_bundled_wheel(item, Path(wheel_directory), fetch_blob) for item in requirements]
+                _create_overlay(overlay, linked)
     return str(overlay) not in sys.path and any(overlay.iterdir())
+
+
+def _link_bundled_wheel(
+    requirement: Requirement, directory: Path, fetch_blob: Callable[[str], Path] | None
+) -> Requirement:
+    """uv takes a wheel only from a file that has the wheel's name."""
+    url = urlsplit(ParsedRequirement(requirement.spec).url or "")
+    if url.scheme != BLOB_SCHEME or fetch_blob is None:
+        return requirement
+    (link := directory / Path(unquote(url.path)).name).symlink_to(fetch_blob(url.netloc))
+    return replace(requirement, spec=f"{requirement.name} @ {link.as_uri()}")
 
 
 def _is_satisfied(requirement: Requirement) -> bool:
@@ -115,7 +133,8 @@ def _create_overlay(overlay: Path, requirements: Sequence[Requirement]) -> None:
             specs.append(requirement.spec)
     specs.append(_pin_installed_version("ray", exact=True))
     # With --target, uv ignores the node's packages. A dry run without it lists only those that must change.
-    plan = _run_uv([*uv, "--dry-run", "--break-system-packages", "--", *specs], environment)
+    loose_names = {requirement.name for requirement in requirements if not requirement.strict} - url_specs.keys()
+    plan = _resolve_specs([*uv, "--dry-run", "--break-system-packages", "--"], specs, loose_names, environment)
     planned = re.findall(r"^ \+ (([\w.-]+)(?:==| @ )\S+)", plan, re.MULTILINE)
     changes = {canonicalize_name(name): spec for spec, name in planned} | url_specs  # uv masks credentials in its plan
     partial_overlay = overlay.with_suffix(".part")
@@ -123,8 +142,20 @@ def _create_overlay(overlay: Path, requirements: Sequence[Requirement]) -> None:
     partial_overlay.mkdir()
     if changes:
         options = ["--no-deps", "--compile-bytecode", "--target", str(partial_overlay)]
-        _run_uv([*uv, *options, "--", *changes.values()], environment)
+        _check_uv_result(_run_command([*uv, *options, "--", *changes.values()], environment))
     partial_overlay.rename(overlay)
+
+
+def _resolve_specs(command: list[str], specs: list[str], loose_names: set[str], environment: dict[str, str]) -> str:
+    """Return uv's plan. A pin that only records the kernel's version gives way to one that the model needs."""
+    result = _run_command([*command, *specs], environment)
+    reason = " ".join(result.stderr.split())
+    if result.returncode and re.search("No solution found.* depends? on ", reason):
+        names = [canonicalize_name(ParsedRequirement(spec).name) for spec in specs]
+        if conflicts := {name for name in loose_names if re.search(rf"(?<![\w-]){name}(?![\w-])", reason)}:
+            relaxed = [name if name in conflicts else spec for name, spec in zip(names, specs, strict=True)]
+            return _resolve_specs(command, relaxed, loose_names - conflicts, environment)
+    return _check_uv_result(result)
 
 
 def _pin_installed_version(name: str, *, exact: bool) -> str:
@@ -146,8 +177,7 @@ def _find_uv(directory: Path) -> str:
     return shutil.which("uv", path=search_path) or "uv"
 
 
-def _run_uv(command: list[str], environment: dict[str, str]) -> str:
-    result = _run_command(command, environment)
+def _check_uv_result(result: subprocess.CompletedProcess[str]) -> str:
     if result.returncode == 0:
         return result.stderr
     cause = _format_stderr(result.stderr)

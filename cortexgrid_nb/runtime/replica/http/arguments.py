@@ -10,6 +10,7 @@ import sys
 import types
 import typing
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
 import pydantic
@@ -20,7 +21,7 @@ from pydantic_core import SchemaValidator, core_schema
 from cortexgrid_nb.bundle.hints import get_signature, read_annotations
 from cortexgrid_nb.bundle.interface import find_request_parameter
 from cortexgrid_nb.bundle.type_imports import import_type_checking_name, read_module_source
-from cortexgrid_nb.protocol import codec
+from cortexgrid_nb.protocol import codec, frames
 from cortexgrid_nb.runtime.http_error import HTTPError
 from cortexgrid_nb.runtime.replica.http.converters import FILE_HINT, find_converter, to_image, to_path
 from cortexgrid_nb.runtime.replica.http.uploads import UploadConverter, find_file_kind
@@ -205,6 +206,7 @@ def _harden_schema(node: Any) -> Any:
     """Return a copy of a core schema that stops at a container's first invalid item, and takes no `str` for `bytes`.
 
     Pydantic otherwise builds an error for every item, and decodes a Python string as it does a JSON one, as base64.
+    A `Path` field of a model takes no string either: if the method returned it, the caller would get that file.
     """
     if isinstance(node, list):
         return [_harden_schema(item) for item in node]
@@ -214,6 +216,10 @@ def _harden_schema(node: Any) -> Any:
     schema = {key: item if is_schema and key in NON_SCHEMA_KEYS else _harden_schema(item) for key, item in node.items()}
     if is_schema and node["type"] in ("list", "tuple", "set", "frozenset", "dict"):
         return schema | {"fail_fast": True}
+    if is_schema and node["type"] == "lax-or-strict":
+        path_class = node["strict_schema"].get("python_schema", {}).get("cls")
+        if isinstance(path_class, type) and issubclass(path_class, Path):
+            return core_schema.with_info_plain_validator_function(to_path, ref=node.get("ref"))
     if is_schema and node["type"] == "bytes":
         reference = schema.pop("ref", None)
         return core_schema.json_or_python_schema(schema, schema | {"strict": True}, ref=reference)
@@ -223,9 +229,13 @@ def _harden_schema(node: Any) -> Any:
 def _convert_to_rows(value: Any, hint: Any) -> Any:
     """Convert an array or a frame to its rows if `hint` is a list type."""
     hint = next(iter(get_args(hint)), hint) if get_origin(hint) in (typing.Union, types.UnionType, Annotated) else hint
-    if not hasattr(value, "__array__") or getattr(hint, "__name__", "") not in PLAIN_CONTAINERS:
+    if type(value) is list or getattr(hint, "__name__", "") not in PLAIN_CONTAINERS:
+        return value
+    rows_are_lists = getattr(_get_item_type(hint), "__name__", "") in PLAIN_CONTAINERS
+    if frames.is_arrow_data(value):
+        return frames.list_rows(value, as_records=not rows_are_lists)
+    if not hasattr(value, "__array__"):
         return value
     if not codec.is_instance(value, "pandas", "DataFrame"):
         return value.tolist()
-    rows_are_lists = getattr(_get_item_type(hint), "__name__", "") in PLAIN_CONTAINERS
     return value.to_numpy(object).tolist() if rows_are_lists else value.to_dict("records")

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import base64
 import functools
-import io
 import math
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from pydantic import ValidationInfo
+
+from cortexgrid_nb.bundle.annotation_packages import find_annotation_kind
+from cortexgrid_nb.protocol import codec, frames
+from cortexgrid_nb.runtime.replica.http.images import decode_image
+from cortexgrid_nb.runtime.replica.http.tables import create_frame
 
 Converter = Callable[[Any, ValidationInfo], Any]
 NON_FINITE_VALUES = {None: math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
@@ -33,10 +38,18 @@ def find_converter(hint: Any) -> Converter | None:
         return functools.partial(_to_array, dtype=None if is_abstract else dtype)
     if library == "torch" and name.endswith("Tensor"):
         return functools.partial(_to_tensor, dtype=None if name == "Tensor" else origin.dtype)
-    if isinstance(origin, type) and issubclass(origin, Path):
-        return to_path
-    converters = {("pandas", "DataFrame"): _to_frame, ("pandas", "Series"): _to_series, ("PIL", "Image"): to_image}
-    return converters.get((library, name))
+    match find_annotation_kind(origin):
+        case "path":
+            return to_path
+        case "image":
+            return to_image
+        case "sparse":
+            return functools.partial(_to_sparse, kind=origin)
+        case "frame" | "column" as kind if library == "pandas":
+            return _to_frame if kind == "frame" else _to_series
+        case "frame" | "column":
+            return functools.partial(_to_arrow_data, kind=origin)
+    return None
 
 
 def to_path(value: Any, _info: ValidationInfo) -> Path:
@@ -54,11 +67,11 @@ def to_image(value: Any, _info: ValidationInfo) -> Any:
     if isinstance(value, images.Image):
         return value
     try:
-        image = images.open(io.BytesIO(base64.urlsafe_b64decode(value) if isinstance(value, str) else value))
-        image.load()
-    except (OSError, TypeError, ValueError, images.DecompressionBombError) as error:
+        # A browser's `toDataURL` and `readAsDataURL` put a media type before the base64.
+        text = re.sub(r"^data:[^,]*;base64,", "", value) if isinstance(value, str) else None
+        return decode_image(value if text is None else base64.urlsafe_b64decode(text))
+    except (OSError, EOFError, SyntaxError, TypeError, ValueError, images.DecompressionBombError) as error:
         raise ValueError(f"expected an image file{FILE_HINT if isinstance(value, str) else ''}") from error
-    return image
 
 
 def _to_array(value: Any, _info: ValidationInfo, *, dtype: Any = None) -> Any:
@@ -66,6 +79,7 @@ def _to_array(value: Any, _info: ValidationInfo, *, dtype: Any = None) -> Any:
 
     if isinstance(value, str | dict) or value is None:
         raise ValueError("expected an array, as nested lists")
+    value = _to_dense(value)
     array = _convert_lists(value) if isinstance(value, list) else numpy.asanyarray(value)
     if dtype is None:
         return array
@@ -77,6 +91,49 @@ def _to_array(value: Any, _info: ValidationInfo, *, dtype: Any = None) -> Any:
     if cast.dtype.kind in "iub" and not numpy.array_equal(cast, array):
         raise ValueError(f"the values do not fit {cast.dtype}")
     return cast
+
+
+def _to_dense(value: Any) -> Any:
+    if not frames.is_sparse(value):
+        return value
+    if math.prod(value.shape) * value.dtype.itemsize > codec.MAX_REQUEST_BYTES:
+        raise ValueError(f"a sparse {value.shape} is too large to make dense; annotate the parameter as a sparse type")
+    return value.toarray()
+
+
+def _to_sparse(value: Any, info: ValidationInfo, *, kind: type) -> Any:
+    """JSON gives nested lists, or an object of `shape`, `coords` and `data`."""
+    sparse = sys.modules["scipy.sparse"]
+    try:
+        if isinstance(value, dict):
+            value = frames.decode_sparse(value, "coo", is_matrix=False)
+        elif not frames.is_sparse(value):
+            value = sparse.csr_array(_to_array(value, info))
+        concrete_kind = {sparse.spmatrix: sparse.csr_matrix, sparse.sparray: sparse.csr_array}.get(kind, kind)
+        return value if isinstance(value, kind) else concrete_kind(value)
+    except (KeyError, TypeError) as error:
+        raise ValueError(
+            f"expected nested lists of numbers, or an object of shape, coords and data: {error}"
+        ) from error
+
+
+def _to_arrow_data(value: Any, info: ValidationInfo, *, kind: type) -> Any:
+    """Convert to a frame or a column of polars or pyarrow."""
+    if isinstance(value, kind):
+        return value
+    is_frame = find_annotation_kind(kind) == "frame"
+    if not frames.is_arrow_data(value) or frames.is_column(value) == is_frame:
+        value = _to_frame(value, info) if is_frame else _to_series(value, info).reset_index(drop=True)
+    try:
+        table = frames.to_arrow_table(value)
+    except (TypeError, NotImplementedError, OverflowError) as error:
+        raise ValueError(f"a column has no Arrow type: {error}") from error
+    if kind.__module__.startswith("pyarrow"):
+        return table if is_frame else table.column(0).combine_chunks() if kind.__name__ == "Array" else table.column(0)
+    frame = sys.modules["polars"].DataFrame(table)
+    if not is_frame:
+        return frame.to_series().rename(table.column_names[0])
+    return frame.lazy() if kind.__name__ == "LazyFrame" else frame
 
 
 def _convert_lists(lists: list[Any]) -> Any:
@@ -112,7 +169,7 @@ def _to_tensor(value: Any, info: ValidationInfo, *, dtype: Any) -> Any:
             source = torch.as_tensor(_convert_lists(value))
             target_dtype = dtype or (torch.bool if source.dtype is torch.bool else torch.get_default_dtype())
         else:
-            source = torch.as_tensor(value)
+            source = torch.as_tensor(_to_array(value, info) if frames.is_arrow_data(value) else _to_dense(value))
             target_dtype = dtype or source.dtype
     except (TypeError, RuntimeError) as error:
         raise ValueError(str(error)) from error
@@ -127,15 +184,12 @@ def _to_tensor(value: Any, info: ValidationInfo, *, dtype: Any) -> Any:
 
 def _to_frame(value: Any, info: ValidationInfo) -> Any:
     pandas = sys.modules["pandas"]
+    value = frames.to_pandas(value) if frames.is_arrow_data(value) else _to_dense(value)
     if isinstance(value, pandas.DataFrame):
         return value
     if isinstance(value, str):
         raise ValueError("expected a table, not a string; to send a CSV or Parquet file, pass a Path to the client")
-    is_split = isinstance(value, dict) and {"columns", "data"} <= value.keys() <= {"columns", "data", "index"}
-    try:
-        frame = pandas.DataFrame(**value) if is_split else pandas.DataFrame(value)
-    except TypeError as error:
-        raise ValueError(f"expected a list of records, or an object of columns and data: {error}") from error
+    frame = create_frame(value)
     if info.mode == "json":
         for index, dtype in enumerate(frame.dtypes):
             if dtype.kind == "O":
@@ -147,6 +201,7 @@ def _to_series(value: Any, info: ValidationInfo) -> Any:
     pandas = sys.modules["pandas"]
     if isinstance(value, str):
         raise ValueError("expected a table, not a string; to send a CSV or Parquet file, pass a Path to the client")
+    value = frames.to_pandas(value) if frames.is_arrow_data(value) else value
     is_split = isinstance(value, dict) and value.keys() == {"index", "data"} and isinstance(value["data"], list)
     series = pandas.Series(**value) if is_split else pandas.Series(value)
     return _restore_infinities(series) if info.mode == "json" and series.dtype.kind == "O" else series

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import parse_qs
 
@@ -23,14 +24,14 @@ from cortexgrid_nb.runtime.replica.http.endpoint import Endpoint
 from cortexgrid_nb.runtime.replica.http.failures import report_exception
 from cortexgrid_nb.runtime.replica.http.map_calls import BATCHES_PER_REQUEST, encode_map_response, run_in_batches
 from cortexgrid_nb.runtime.replica.http.openapi import create_openapi_document
-from cortexgrid_nb.runtime.replica.http.request_body import bind_request, decode_http_body
-from cortexgrid_nb.runtime.replica.http.results import to_json
+from cortexgrid_nb.runtime.replica.http.request_body import FILES_TYPE, MSGPACK_TYPE, read_arguments, read_whole_body
+from cortexgrid_nb.runtime.replica.http.results import create_file_response, to_json
 from cortexgrid_nb.runtime.replica.http.uploads import UploadConverter
 from cortexgrid_nb.runtime.replica.model.threads import ModelThreads
 from cortexgrid_nb.runtime.replica.openai import routes as openai_routes
 from cortexgrid_nb.runtime.replica.openai.call import Call
 
-MSGPACK, MSGPACK_MAP = codec.MEDIA_TYPE.encode(), codec.MAP_MEDIA_TYPE.encode()
+MSGPACK_MAP = codec.MAP_MEDIA_TYPE.encode()
 
 
 class Encoding(NamedTuple):
@@ -38,7 +39,7 @@ class Encoding(NamedTuple):
 
     media_type: str
     stream_media_type: str
-    encode_result: Callable[[Any], bytes]
+    encode_result: Callable[[Any], bytes | Response]
     encode_item: Callable[[Any], bytes]
     encode_error: Callable[[Any], bytes]
     end_of_stream: bytes
@@ -48,7 +49,12 @@ def _create_json_encoding(encode: Callable[[Any], bytes]) -> Encoding:
     def encode_line(value: Any) -> bytes:
         return encode(value) + b"\n"
 
-    return Encoding(asgi.JSON, asgi.NDJSON, encode, encode_line, lambda error: encode_line({ERROR_KEY: error}), b"")
+    def encode_result(value: Any) -> bytes | Response:
+        return create_file_response(value) if isinstance(value, Path) else encode(value)
+
+    return Encoding(
+        asgi.JSON, asgi.NDJSON, encode_result, encode_line, lambda error: encode_line({ERROR_KEY: error}), b""
+    )
 
 
 JSON_ENCODINGS = {
@@ -58,8 +64,8 @@ JSON_ENCODINGS = {
 MSGPACK_ENCODING = Encoding(
     codec.MEDIA_TYPE,
     codec.STREAM_MEDIA_TYPE,
-    codec.pack,
-    lambda item: codec.pack(("item", item)),
+    codec.pack_result,
+    lambda item: codec.pack_result(("item", item)),
     lambda error: codec.pack(("error", error)),
     codec.pack(("end", None)),
 )
@@ -86,14 +92,15 @@ class Endpoints:
             raise HTTPError(404, f"no endpoint {path or '/'}; the endpoints are {paths}{hint}")
         if not endpoint.arguments.request_parameter:
             asgi.check_method(scope, "POST")
-        body, converter = await asgi.decompress_body(scope, await asgi.read_body(scope, receive)), UploadConverter()
+        converter = UploadConverter()
         try:
             if path in self._openai_endpoints:
+                body = await read_whole_body(scope, receive)
                 await openai_routes.serve_route(path, Call(endpoint, self._title, body, scope, send))
             elif asgi.get_header(scope, b"content-type") == MSGPACK_MAP:
-                await _serve_map(endpoint, body, converter, path, scope, send)
+                await _serve_map(endpoint, await read_whole_body(scope, receive), converter, path, scope, send)
             else:
-                await _serve_call(endpoint, body, converter, path, scope, receive, send)
+                await _serve_call(endpoint, converter, path, scope, receive, send)
         except ClientDisconnect:
             raise
         except Exception as error:
@@ -109,15 +116,10 @@ class Endpoints:
 
 
 async def _serve_call(
-    endpoint: Endpoint, body: bytes, converter: UploadConverter, path: str, scope: Scope, receive: Receive, send: Send
+    endpoint: Endpoint, converter: UploadConverter, path: str, scope: Scope, receive: Receive, send: Send
 ) -> None:
     encoding = _select_encoding(scope)
-    if endpoint.arguments.request_parameter:
-        kwargs = bind_request(endpoint.arguments, scope, body, converter)
-    elif encoding is MSGPACK_ENCODING:
-        kwargs = endpoint.arguments.from_msgpack(body, converter)
-    else:
-        kwargs = await decode_http_body(endpoint.arguments, scope, body, converter)
+    kwargs = await read_arguments(endpoint.arguments, scope, receive, converter)
     result = await endpoint.handle_call(kwargs, encoding.encode_result, encoding.encode_item, allow_response=True)
     if isinstance(result, bytes):
         await asgi.send_response(send, 200, result, encoding.media_type, *_list_map_headers(endpoint, scope))
@@ -138,7 +140,7 @@ async def _serve_map(
         raise HTTPError(422, f"the body is not a list of calls: {error}") from None
 
     async def submit(call_body: bytes) -> Any:
-        return await endpoint.handle_call(endpoint.arguments.from_msgpack(call_body, converter), codec.pack)
+        return await endpoint.handle_call(endpoint.arguments.from_msgpack(call_body, converter), codec.pack_result)
 
     outcomes = await run_in_batches(bodies, submit, endpoint.batch_size or 1, return_exceptions=True)
     response = encode_map_response(outcomes, lambda error: report_exception(error, path, scope))
@@ -172,7 +174,7 @@ async def _send_stream(chunks: Any, encoding: Encoding, path: str, scope: Scope,
 
 
 def _select_encoding(scope: Scope) -> Encoding:
-    if asgi.get_header(scope, b"content-type") == MSGPACK:
+    if asgi.get_header(scope, b"content-type") in (MSGPACK_TYPE, FILES_TYPE):
         return MSGPACK_ENCODING
     query = scope.get("query_string")
     orient = parse_qs(query.decode("latin-1")).get("orient", ["records"])[-1] if query else "records"

@@ -7,56 +7,93 @@ import contextlib
 import json
 import mimetypes
 from collections.abc import Iterable
-from typing import Any
+from typing import IO, Any
 from urllib.parse import parse_qsl
 
 from starlette.requests import Request
-from starlette.types import Message, Scope
+from starlette.types import Message, Receive, Scope
 
-from cortexgrid_nb.protocol.codec import Upload
+from cortexgrid_nb.protocol import codec
+from cortexgrid_nb.protocol.files import PREFIX_BYTES, Upload
 from cortexgrid_nb.runtime import asgi
 from cortexgrid_nb.runtime.http_error import HTTPError
 from cortexgrid_nb.runtime.replica.http import uploads
 from cortexgrid_nb.runtime.replica.http.arguments import Arguments
+from cortexgrid_nb.runtime.replica.http.multipart import parse_form
+from cortexgrid_nb.runtime.replica.http.spooling import get_span, spool_body
 
-JSON_TYPE = asgi.JSON.encode()
+JSON_TYPE, FORM_TYPE = asgi.JSON.encode(), b"multipart/form-data"
+MSGPACK_TYPE, FILES_TYPE = codec.MEDIA_TYPE.encode(), codec.FILES_MEDIA_TYPE.encode()
 DEFAULT_TYPES = (b"", b"application/x-www-form-urlencoded", b"text/plain")
 """What curl, requests and fetch send by default, for JSON and for a file alike."""
 
 
-async def decode_http_body(
-    arguments: Arguments, scope: Scope, body: bytes, converter: uploads.UploadConverter
+async def read_arguments(
+    arguments: Arguments, scope: Scope, receive: Receive, converter: uploads.UploadConverter
 ) -> dict[str, Any]:
-    """Decode JSON, a multipart form, or one file whose other arguments are in the query string."""
+    """Decode the client's encoding, JSON, a multipart form, or one file whose other arguments are in the query."""
     content_type = asgi.get_header(scope, b"content-type")
-    media_type = content_type.partition(b";")[0].strip().lower()
+    if not arguments.request_parameter:
+        if content_type == MSGPACK_TYPE:
+            return arguments.from_msgpack(await read_whole_body(scope, receive), converter)
+        media_type = _get_media_type(content_type)
+        has_files = content_type == FILES_TYPE or media_type == FORM_TYPE
+        if media_type == JSON_TYPE or not (has_files or arguments.file_parameters):
+            return arguments.from_json(await read_whole_body(scope, receive))
+    body = await spool_body(scope, receive, converter)
+    decode = _bind_request if arguments.request_parameter else _decode_files
+    return await asyncio.to_thread(decode, arguments, scope, body, converter)
+
+
+async def read_whole_body(scope: Scope, receive: Receive) -> bytes:
+    return await asgi.decompress_body(scope, await asgi.read_body(scope, receive))
+
+
+def _decode_files(
+    arguments: Arguments, scope: Scope, body: IO[bytes], converter: uploads.UploadConverter
+) -> dict[str, Any]:
+    content_type = asgi.get_header(scope, b"content-type")
+    media_type = _get_media_type(content_type)
     fields: Iterable[tuple[str, str | Upload]]
-    if media_type == b"multipart/form-data":
-        fields = uploads.parse_form(body, content_type)
-    elif media_type != JSON_TYPE and (names := arguments.file_parameters) and _is_file(body, media_type):
+    body.seek(0)
+    if content_type == FILES_TYPE:
+        packed = body.read(min(int.from_bytes(body.read(PREFIX_BYTES)), codec.MAX_REQUEST_BYTES))
+        converter.attachments = get_span(body, body.tell())
+        return arguments.from_msgpack(packed, converter)
+    if media_type == FORM_TYPE:
+        fields = parse_form(body, content_type)
+    elif _is_file(body.read(1024), media_type):
         query = parse_qsl(scope.get("query_string", b"").decode(errors="replace"), keep_blank_values=True)
-        if len(names) > 1:
+        if len(names := arguments.file_parameters) > 1:
             raise HTTPError(422, f"the body is one file, but the method takes {', '.join(names)}; send a form")
         fields = [(name, text) for name, text in query if name != "orient" or name in arguments.hints]
-        fields.append((names[0], Upload(f"upload{_guess_suffix(media_type)}", body)))
+        fields.append((names[0], Upload(f"upload{_guess_suffix(media_type)}", get_span(body))))
     else:
-        return arguments.from_json(body)
-    return await asyncio.to_thread(lambda: arguments.from_values(_group_fields(fields, arguments.hints), converter))
+        body.seek(0)
+        return arguments.from_json(body.read())
+    return arguments.from_values(_group_fields(fields, arguments.hints), converter)
 
 
-def bind_request(arguments: Arguments, scope: Scope, body: bytes, converter: uploads.UploadConverter) -> dict[str, Any]:
+def _bind_request(
+    arguments: Arguments, scope: Scope, body: IO[bytes], converter: uploads.UploadConverter
+) -> dict[str, Any]:
     """Return the arguments of a method that takes the `Request`. A file parameter beside it receives the body."""
+    upload = Upload("upload", get_span(body))
+    chunks = upload.iterate_chunks()
 
-    async def receive_body() -> Message:
-        return {"type": "http.request", "body": body}
+    async def receive_chunk() -> Message:
+        return {"type": "http.request", "body": (chunk := next(chunks, b"")), "more_body": bool(chunk)}
 
-    values: dict[str, Any] = {name: Upload("upload", body) for name in arguments.file_parameters}
-    return arguments.from_values(values | {str(arguments.request_parameter): Request(scope, receive_body)}, converter)
+    values: dict[str, Any] = dict.fromkeys(arguments.file_parameters, upload)
+    return arguments.from_values(values | {str(arguments.request_parameter): Request(scope, receive_chunk)}, converter)
 
 
-def _is_file(body: bytes, media_type: bytes) -> bool:
-    start = body[:1024].lstrip()
-    return media_type not in DEFAULT_TYPES or (bool(start) and not start.startswith(b"{"))
+def _get_media_type(content_type: bytes) -> bytes:
+    return content_type.partition(b";")[0].strip().lower()
+
+
+def _is_file(start: bytes, media_type: bytes) -> bool:
+    return media_type not in DEFAULT_TYPES or start.lstrip()[:1] not in (b"", b"{")
 
 
 def _guess_suffix(media_type: bytes) -> str:

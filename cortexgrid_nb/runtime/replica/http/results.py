@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import base64
 import dataclasses
-import io
+import mimetypes
 import re
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import pydantic
 import pydantic_core
+from starlette.responses import Response
 
-from cortexgrid_nb.protocol import codec
+from cortexgrid_nb.protocol import codec, frames
+from cortexgrid_nb.protocol.files import read_returned_file
+from cortexgrid_nb.runtime.replica.http.images import encode_image
 
 SCALARS = frozenset({type(None), bool, int, float, str})
 STRING_OR_NON_FINITE = re.compile(rb'"(?:[^"\\]++|\\.)*+"|NaN|-?Infinity')
@@ -19,7 +24,7 @@ NON_FINITE_JSON = {b"NaN": b"null", b"Infinity": b'"Infinity"', b"-Infinity": b'
 
 
 def to_json(value: Any, *, split_frames: bool = False) -> bytes:
-    """Arrays become nested lists, bytes and images (as PNG) base64, NaN null, and infinities strings.
+    """Arrays become nested lists, bytes, files and images base64, NaN null, and infinities strings.
 
     A frame becomes a list of records, or with `split_frames` an object of `columns`, `index` and `data`.
     """
@@ -37,10 +42,20 @@ def to_json(value: Any, *, split_frames: bool = False) -> bytes:
     return text
 
 
+def create_file_response(path: Path) -> Response:
+    """The file is read at once, since the model's next call may write to the same path."""
+    headers = {"content-disposition": f"attachment; filename*=utf-8''{quote(path.name, errors='replace')}"}
+    media_type, compression = mimetypes.guess_file_type(path)
+    media_type = media_type if media_type and not compression else "application/octet-stream"
+    return Response(read_returned_file(path), headers=headers, media_type=media_type)
+
+
 def _normalize_value(value: Any) -> Any:
     """Replace what pydantic encodes wrongly: bytes, as URL-safe base64, and `NaT`, which it takes for a datetime."""
     if isinstance(value, bytes | bytearray):
         return base64.b64encode(value).decode()
+    if isinstance(value, Path):
+        return _normalize_value(read_returned_file(value))
     if isinstance(value, dict) and not SCALARS.issuperset(map(type, value.values())):
         return {key: _normalize_value(item) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset) and not SCALARS.issuperset(map(type, value)):
@@ -54,8 +69,11 @@ def _normalize_value(value: Any) -> Any:
 
 def _to_builtin(value: Any, split_frames: bool) -> Any:
     if codec.is_instance(value, "PIL.Image", "Image"):
-        value.save(image_file := io.BytesIO(), "PNG", exif=value.getexif() or b"")
-        return image_file.getvalue()
+        return encode_image(value)
+    if frames.is_sparse(value):
+        return frames.encode_sparse(value)
+    if frames.is_arrow_data(value):
+        return _convert_arrow_data(value, split_frames)
     if codec.is_instance(value, "pandas", "DataFrame"):
         return _convert_frame(value, split_frames)
     if codec.is_instance(value, "pandas", "Series"):
@@ -65,6 +83,13 @@ def _to_builtin(value: Any, split_frames: bool) -> Any:
     if codec.is_instance(value, "pandas", "Period", "Interval"):
         return str(value)
     return codec.simplify_value(value)
+
+
+def _convert_arrow_data(value: Any, split: bool) -> Any:
+    if frames.is_column(value) or (not split and _has_unique_json_keys(frames.list_column_names(value))):
+        return frames.list_rows(value, as_records=True)
+    rows = frames.list_rows(value, as_records=False)
+    return {"columns": frames.list_column_names(value), "index": list(range(len(rows))), "data": rows}
 
 
 def _convert_array(array: Any) -> Any:

@@ -1,49 +1,22 @@
-"""Files in a request: multipart forms and their conversion to what a parameter's annotation names."""
+"""Files in a request: their conversion to what a parameter's annotation names."""
 
 from __future__ import annotations
 
-import contextlib
-import email.parser
-import email.policy
 import io
 import re
-import shutil
-import sys
 import tempfile
 import types
 import typing
-from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, get_args, get_origin
+from typing import IO, Annotated, Any, get_args, get_origin
 
-from cortexgrid_nb.protocol.codec import Upload
-from cortexgrid_nb.runtime.http_error import HTTPError
+from cortexgrid_nb.bundle.annotation_packages import find_annotation_kind
+from cortexgrid_nb.protocol.files import FileSpan, Upload
+from cortexgrid_nb.runtime.replica.http.multipart import parse_form as parse_form
+from cortexgrid_nb.runtime.replica.http.tables import read_table
 
-FILE_KINDS = {"builtins.bytes": "bytes", "PIL.Image": "image", "pandas.DataFrame": "frame"}
 MAX_FILE_NAME_BYTES = 200
-MAX_FORM_PARTS = 10_000
-MAX_PART_HEADER_BYTES = 16_384
-
-
-def parse_form(body: bytes, content_type: bytes) -> Iterator[tuple[str, str | Upload]]:
-    """Yield each field of a multipart form. Starlette's parser needs python-multipart, which a node may lack."""
-    parser = email.parser.HeaderParser(policy=email.policy.compat32)
-    boundary = parser.parsestr(f"Content-Type: {content_type.decode('latin-1')}").get_boundary()
-    if not boundary:
-        raise HTTPError(400, "the Content-Type of the multipart form has no boundary")
-    _, *parts = (b"\r\n" + body).split(b"\r\n--" + boundary.encode("latin-1"), MAX_FORM_PARTS + 1)
-    if not parts or not parts.pop().startswith(b"--"):
-        raise HTTPError(400, f"the multipart form is incomplete, or has more than {MAX_FORM_PARTS} parts")
-    for part in parts:
-        head, separator, data = part.partition(b"\r\n\r\n")
-        headers = parser.parsestr(head[:MAX_PART_HEADER_BYTES].decode(errors="replace").lstrip())
-        name, file_name = headers.get_param("name", header="content-disposition"), headers.get_filename()
-        if not separator or not isinstance(name, str):
-            raise HTTPError(400, "a part of the multipart form has no name")
-        try:
-            yield name, data.decode() if file_name is None else Upload(file_name, data)
-        except UnicodeDecodeError:
-            yield name, Upload("", data)
 
 
 def list_alternatives(hint: Any) -> list[Any]:
@@ -59,10 +32,8 @@ def list_alternatives(hint: Any) -> list[Any]:
 def find_file_kind(hint: Any) -> str | None:
     """Return "bytes", "image", "frame" or "path" if a file can fill a parameter with this annotation."""
     for alternative in list_alternatives(hint):
-        if isinstance(alternative, type):
-            name = f"{alternative.__module__.partition('.')[0]}.{alternative.__name__}"
-            if kind := "path" if issubclass(alternative, Path) else FILE_KINDS.get(name):
-                return kind
+        if (kind := find_annotation_kind(alternative)) in ("bytes", "image", "frame", "path"):
+            return kind
     return None
 
 
@@ -78,7 +49,14 @@ class UploadConverter:
     """Owns the temporary files of one request."""
 
     def __init__(self) -> None:
-        self._directories: list[str] = []
+        self._files: list[Any] = []
+        self.attachments = FileSpan(io.BytesIO(), 0, 0)
+        """The files that follow a call's MessagePack."""
+
+    def create_spool(self, max_memory_bytes: int) -> IO[bytes]:
+        """Return a file that moves to the disk when it outgrows `max_memory_bytes`."""
+        self._files.append(spool := tempfile.SpooledTemporaryFile(max_memory_bytes))  # noqa: SIM115
+        return spool
 
     def convert_value(self, value: Any, hint: Any) -> Any:
         """Replace an Upload, or those in a list. Raises ValueError."""
@@ -89,40 +67,35 @@ class UploadConverter:
         kind = find_file_kind(hint)
         if value.path is not None and kind is None:
             return value.path
-        if value.data is None:
-            raise ValueError(f"{value.path!r} is not a file on the caller's machine")
+        if isinstance(value.data, tuple):
+            value = replace(value, data=self._find_attachment(*value.data))
         match kind:
             case "path":
-                return self._write_file(value.name, value.data)
+                return self._write_file(value)
             case "frame":
-                return _read_frame(value.name, value.data)
+                return read_table(value.read_bytes())
             case None if str in list_alternatives(hint):
-                return value.data.decode()
+                return value.read_bytes().decode()
             case None if hint is not Any:
                 raise ValueError("a file needs a parameter annotated as bytes, Path, an image or a DataFrame")
-        return value.data
+        return value.read_bytes()
 
     def remove_files(self) -> None:
-        while self._directories:
-            shutil.rmtree(self._directories.pop(), ignore_errors=True)
+        while self._files:
+            self._files.pop().__exit__(None, None, None)
 
-    def _write_file(self, name: str, data: bytes) -> Path:
+    def _find_attachment(self, offset: Any = None, size: Any = None, *_: Any) -> FileSpan:
+        if not (type(offset) is type(size) is int and 0 <= offset <= offset + size <= self.attachments.size):
+            raise ValueError("the request does not hold the file")
+        return replace(self.attachments, start=self.attachments.start + offset, size=size)
+
+    def _write_file(self, upload: Upload) -> Path:
         """Keep the end of the name, since libraries choose a decoder by its suffix."""
-        base_name = re.sub(r"[\x00-\x1f]", "_", re.split(r"[/\\]", name)[-1])
+        base_name = re.sub(r"[\x00-\x1f]", "_", re.split(r"[/\\]", upload.name)[-1])
         base_name = base_name.encode(errors="replace")[-MAX_FILE_NAME_BYTES:].decode(errors="ignore")
-        self._directories.append(directory := tempfile.mkdtemp(prefix="cortexgrid-upload-"))
-        path = Path(directory, base_name if base_name.strip(".") else "upload")
-        path.write_bytes(data)
+        directory = tempfile.TemporaryDirectory(prefix="cortexgrid-upload-", ignore_cleanup_errors=True)
+        self._files.append(directory)
+        path = Path(directory.name, base_name if base_name.strip(".") else "upload")
+        with path.open("wb") as file:
+            file.writelines(upload.iterate_chunks())
         return path
-
-
-def _read_frame(name: str, data: bytes) -> Any:
-    pandas = sys.modules["pandas"]
-    if not data.startswith(b"PAR1"):
-        return pandas.read_csv(io.BytesIO(data), sep="\t" if name.lower().endswith(".tsv") else ",")
-    try:
-        with contextlib.suppress(OSError):
-            return pandas.read_parquet(io.BytesIO(data))
-    except ImportError:
-        raise ValueError("reading Parquet needs pyarrow; deploy the model with --pip pyarrow") from None
-    raise ValueError("the Parquet file is damaged")

@@ -172,7 +172,7 @@ class ModelRunner:
                 "installing "
                 + ", ".join(redact_credentials(r.spec) for r in packages.find_unsatisfied(manifest.requirements))
             )
-            if packages.install_requirements(self._settings.cache, manifest.requirements):
+            if packages.install_requirements(self._settings.cache, manifest.requirements, cache.fetch_blob):
                 raise NeedsNewProcess
         if manifest.modules.files:
             sys.dont_write_bytecode = True
