@@ -14,6 +14,9 @@ class ReplicaContext(Protocol):
     def add_hook(self, kind: str, callback: Callable[[], object]) -> None:
         """Call `callback` with the class's own hooks of `kind`: on_stop, on_suspend, on_resume or health_check."""
 
+    def report_fault(self, message: str) -> None:
+        """Have the replica replaced. Any thread may call this."""
+
     def load_model(self, family: str, suffix: str, run_name: str) -> Path: ...
 
     def model_config(self, family: str, suffix: str, run_name: str) -> dict[str, str]: ...

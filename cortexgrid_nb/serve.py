@@ -8,10 +8,23 @@ from typing import Any, overload
 
 from cortexgrid_nb.errors import InvalidRequest
 
-__all__ = ["batch", "chat", "concurrency", "embeddings", "ingress", "rerank", "transcription"]
+__all__ = [
+    "batch",
+    "chat",
+    "concurrency",
+    "embeddings",
+    "health_check",
+    "ingress",
+    "on_resume",
+    "on_stop",
+    "on_suspend",
+    "rerank",
+    "transcription",
+]
 
 APP_MARK = "__cortexgrid_app__"
 BATCH_MARK = "__cortexgrid_batch__"
+HOOK_MARK = "__cortexgrid_hook__"
 OPENAI_MARK = "__cortexgrid_openai__"
 THREADS_MARK = "__cortexgrid_threads__"
 
@@ -69,6 +82,35 @@ def _mark_openai_route[F: Callable[..., Any]](method: F, kind: str, *parameters:
     if kind != "chat" and (inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method)):
         raise InvalidRequest(f"{method.__qualname__} must return its result, not yield it, under @cg.serve.{kind}")
     setattr(getattr(method, "__func__", method), OPENAI_MARK, kind)
+    return method
+
+
+def on_stop[F: Callable[..., Any]](method: F, /) -> F:
+    """Call `method(self)` before the replica's process ends, after its last request."""
+    return _mark_hook(method, "on_stop")
+
+
+def on_suspend[F: Callable[..., Any]](method: F, /) -> F:
+    """Call `method(self)` before a suspension, with no request in flight."""
+    return _mark_hook(method, "on_suspend")
+
+
+def on_resume[F: Callable[..., Any]](method: F, /) -> F:
+    """Call `method(self)` after a resume, before the first request."""
+    return _mark_hook(method, "on_resume")
+
+
+def health_check[F: Callable[..., Any]](method: F, /) -> F:
+    """Call `method(self)` every few seconds, and replace the replica if it raises or returns False."""
+    return _mark_hook(method, "health_check")
+
+
+def _mark_hook[F: Callable[..., Any]](method: F, kind: str) -> F:
+    try:
+        inspect.signature(method).bind(None)
+    except TypeError:
+        raise InvalidRequest(f"@cg.serve.{kind} takes a method that needs no argument but `self`") from None
+    setattr(method, HOOK_MARK, (*getattr(method, HOOK_MARK, ()), kind))
     return method
 
 

@@ -17,7 +17,7 @@ from cortexgrid_nb.bundle.manifest import Endpoint, Manifest
 from cortexgrid_nb.bundle.source import parse_snippet
 from cortexgrid_nb.errors import BundleError, InvalidRequest
 from cortexgrid_nb.protocol import openai
-from cortexgrid_nb.serve import APP_MARK, BATCH_MARK, OPENAI_MARK
+from cortexgrid_nb.serve import APP_MARK, BATCH_MARK, HOOK_MARK, OPENAI_MARK
 
 PROVIDED = ("weights", "config", "family", "suffix", "run_name")
 VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -44,12 +44,17 @@ def list_endpoint_names(cls: type) -> list[str]:
         # scikit-learn adds its `set_*_request` descriptors to every subclass.
         is_generated = type(member).__name__ == "RequestMethod"
         is_inherited = owner.__module__.partition(".")[0] != own_package and _is_library_class(owner)
-        if is_generated or (is_inherited and name not in INFERENCE_METHODS):
+        if is_generated or hasattr(member, HOOK_MARK) or (is_inherited and name not in INFERENCE_METHODS):
             return False
         is_binding = hasattr(type(member), "__get__") and not inspect.isdatadescriptor(member)
         return is_binding and callable(getattr(cls, name, None)) and not isinstance(member, type)
 
     return list(filter(is_endpoint, dir(cls)))
+
+
+def list_hook_names(cls: type, kind: str) -> list[str]:
+    members = ((name, inspect.getattr_static(cls, name, None)) for name in dir(cls))
+    return [name for name, member in members if inspect.isfunction(member) and kind in vars(member).get(HOOK_MARK, ())]
 
 
 def list_endpoint_methods(cls: type) -> list[Callable[..., Any]]:

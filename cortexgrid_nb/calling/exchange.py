@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from cortexgrid_nb.bundle.manifest import Endpoint
 
 CONNECT_TIMEOUT_S = 5
-MAX_IDLE_CONNECTION_S = 0.15
-"""HAProxy serves an open connection with the routes of when it was opened, and takes a second to notice."""
-REDIRECT_DELAY_S = 0.2
+MAX_IDLE_CONNECTION_S = 4
+"""Shorter than the keep-alive of common proxies, which could close a connection just as a request is sent on it."""
+RETRY_DELAY_S = 0.2
 LOST_REPLICA_HINT = "Its replica may have died or been ended; `grid.list_events()` has the cause"
 ERROR_TYPES: dict[int, type[CortexGridError]] = {401: ServiceError, 404: NotFound, 429: ServiceError, 504: WaitTimeout}
 
@@ -96,8 +96,8 @@ class Exchange:
         if status == 401 and not self._has_refreshed_key:  # the key was rotated, or the model was deployed anew
             self._has_refreshed_key = self.needs_new_address = True
             return 0
-        has_not_run = status == 307 or (status == 503 and headers.get("retry-after") == "0")  # its replica has ended
-        return REDIRECT_DELAY_S if has_not_run else None
+        has_not_run = status == 503 and headers.get("retry-after") == "0"  # too large for the router to send again
+        return RETRY_DELAY_S if has_not_run else None
 
     def decode_response(self, status: int, headers: Mapping[str, str], body: bytes) -> Any:
         media_type = headers.get("content-type", "")
@@ -114,7 +114,7 @@ class Exchange:
             raise self.create_error(status, json.loads(body)[ERROR_KEY])
         text = body[:200].decode(errors="replace").strip()
         if HANDLED_HEADER not in headers:
-            message = f"Ray Serve returned {status} for {self.target.name}: {text}"
+            message = f"a proxy returned {status} for {self.target.name}: {text}"
             if status >= 500:
                 raise self._create_lost_call_error(message, status)
             raise self._annotate_error(ServiceError(message), status)
@@ -134,7 +134,7 @@ class Exchange:
         return self._annotate_error(WaitTimeout(f"{message}; the call may still run"), None)
 
     def create_disconnect_error(self) -> CortexGridError:
-        """HAProxy responds with 500 if a replica dies, but just closes a connection that it has served before."""
+        """HAProxy responds with 502 if a replica dies, but just closes a connection that it has served before."""
         message = f"the connection closed before {self.target.name}.{self.method} had sent its whole response"
         return self._create_lost_call_error(message, None)
 

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
+from urllib.parse import urlsplit
 
 from cortexgrid_nb.cli.cluster import describe_membership, describe_missing_grid
 from cortexgrid_nb.client.bootstrap import check_ray
@@ -15,8 +16,6 @@ from cortexgrid_nb.local.layout import describe_nodes, detect_nodes, list_visibl
 from cortexgrid_nb.protocol.dashboard import Dashboard
 from cortexgrid_nb.protocol.schemas import PROTOCOL, NodeCheck
 from cortexgrid_nb.records import ServingPhase, format_gib, redact_credentials
-
-MIN_STREAM_S = 3600
 
 
 @dataclass(frozen=True)
@@ -90,14 +89,10 @@ def _check_cluster(grid: Grid) -> Iterator[Finding]:
             yield Finding("note", f"model {name}", f"{call}; restart() ends it\n{call.stack}".strip())
         elif model.phase in (ServingPhase.UNHEALTHY, ServingPhase.FAILED):
             yield Finding("note", f"model {name}", f"{model.phase}: {model.message.splitlines()[-1]}")
-    if not info.haproxy:
-        hint = "docs/cluster.md says when the grid can start Serve with HAProxy"
-        yield Finding("note", "speed", f"Serve runs its Python proxy, which limits the requests per second; {hint}")
-    elif info.max_stream_s < MIN_STREAM_S:
-        hint = "set RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S=86400 for `ray start`"
-        yield Finding(
-            "note", "streams", f"HAProxy cuts a call {info.max_stream_s} s after any change of routes; {hint}"
-        )
+    grid.controller.switch_to_router()
+    if urlsplit(grid.router_url).port != info.router_port:
+        hint = f"open port {info.router_port} of the head to this machine for several times the requests per second"
+        yield Finding("note", "speed", f"calls pass another proxy before the router; {hint}")
 
 
 def _check_node(check: NodeCheck) -> Iterator[Finding]:

@@ -180,7 +180,7 @@ def _describe_grid(grid: "Grid") -> dict[str, Any]:
             "name": name,
             "phase": model.phase,
             "message": model.message,
-            "url": grid.serve_url + model.ref.route,
+            "url": grid.router_url + model.ref.route,
             "version": model.release.version if model.release else None,
             "owner": model.owner,
             "replicas": [dataclasses.asdict(replica) for replica in model.replicas],

@@ -1,8 +1,8 @@
 """Starts the controller on a remote cluster, whose nodes need not have this package."""
 
 import hashlib
+import importlib.util
 import io
-import re
 import shlex
 import time
 import zipfile
@@ -20,9 +20,9 @@ from cortexgrid_nb.protocol.sessions import LOOPBACK
 
 JOB_PREFIX = "cortexgrid-agent-"
 LAUNCH_TIMEOUT_S = 300
-ROUTE_PROPAGATION_TIMEOUT_S = 3
-SUPPORTED_RAY = (2, 61)
-"""The Ray adapter uses private API, so only the minor version that it was tested with is accepted."""
+PROXY_TIMEOUT_S = 3
+"""How long Serve's own proxy may take to learn of the grid's route."""
+MIN_RAY = Version("2.58")
 # It runs before this package is imported, whose syntax an older Python may not read.
 CHECK_PYTHON = """import sys
 if sys.version_info < (3, 13):
@@ -42,11 +42,8 @@ def read_protocol(controller: ControllerClient) -> int:
 
 def check_ray(dashboard: Dashboard) -> str:
     version: str = dashboard.request("GET", "/api/version").json()["ray_version"]
-    if Version(version).release[:2] != SUPPORTED_RAY:
-        supported = ".".join(map(str, SUPPORTED_RAY))
-        raise ServiceError(
-            f"the cluster at {dashboard.url} runs Ray {version}; this cortexgrid-nb needs Ray {supported}"
-        )
+    if Version(Version(version).base_version) < MIN_RAY:
+        raise ServiceError(f"the cluster at {dashboard.url} runs Ray {version}; cortexgrid-nb needs {MIN_RAY} or later")
     return version
 
 
@@ -72,11 +69,11 @@ def ensure_controller(
             tail = "\n".join(str(state.get("message")).strip().splitlines()[-6:])
             raise ServiceError(f"the controller did not start (Ray job {job} is {state['status']}):\n{tail}")
         time.sleep(0.1)
-    deadline = time.monotonic() + ROUTE_PROPAGATION_TIMEOUT_S
+    deadline = time.monotonic() + PROXY_TIMEOUT_S
     while read_protocol(controller) != PROTOCOL:
         if time.monotonic() > deadline:
-            logs = dashboard.request("GET", f"/api/jobs/{job}/logs").json()["logs"]
-            ports = "".join(f"; {line}" for line in re.findall(r"Ray Serve listens on port \d+", logs))
+            options = dashboard.request("GET", "/api/serve/applications/").json().get("http_options") or {}
+            ports = f"; Ray Serve listens on port {options['port']}" if options.get("port") else ""
             raise ServiceError(f"the controller is running, but serve_url={serve_url} does not lead to it{ports}")
         time.sleep(0.1)
 
@@ -112,4 +109,6 @@ def _archive_source() -> bytes:
     with zipfile.ZipFile(data, "w") as archive:
         for path in sorted(root.rglob("*.py")):
             archive.writestr(zipfile.ZipInfo(path.relative_to(root.parent).as_posix()), path.read_bytes())
+        if (nvml := importlib.util.find_spec("pynvml")) and nvml.origin:  # one file, which the nodes may lack
+            archive.writestr(zipfile.ZipInfo("pynvml.py"), Path(nvml.origin).read_bytes())
     return data.getvalue()

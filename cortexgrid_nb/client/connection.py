@@ -91,6 +91,7 @@ def connect(
         grid = cluster.create_grid()
         dashboard, prepare = Dashboard(cluster.ray_url), partial(_prepare_first_deploy, grid.mlflow_uri)
         ensure_controller(grid.controller, dashboard, grid.serve_url, grid.store.uri, report_progress, prepare)
+        grid.controller.switch_to_router()
     else:
         home = Home()
         prepare = partial(_prepare_first_deploy, home.mlflow_uri)

@@ -6,10 +6,12 @@ import contextlib
 import functools
 import inspect
 import os
+import socket
 import typing
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
 from typing import Any, Concatenate
+from urllib.parse import urlsplit
 
 import pydantic_core
 from pydantic import TypeAdapter
@@ -21,6 +23,7 @@ from cortexgrid_nb.protocol.sessions import create_session, translate_connection
 from cortexgrid_nb.records import ModelRef, ServingPhase
 from cortexgrid_nb.runtime.controller.administration import AdministrationAPI
 from cortexgrid_nb.runtime.controller.api import ControllerAPI
+from cortexgrid_nb.runtime.ports import format_address
 from cortexgrid_nb.store.documents import CREDENTIAL_KEY
 from cortexgrid_nb.store.store import Store
 
@@ -28,6 +31,7 @@ RESPONSE_TIMEOUT_S = 90
 """Longer than the gateway waits for a controller that is restarting."""
 PROBE_TIMEOUT_S = 15
 SAVE_HISTORY_TIMEOUT_S = 3
+ROUTER_TIMEOUT_S = 0.5
 
 
 class ControllerUnavailable(ServiceError):
@@ -80,9 +84,20 @@ class ControllerClient:
 
     def __init__(self, serve_url: str, store: Store, hint: str, *, is_local: bool = False) -> None:
         """`hint` is the next step for a user whose controller does not respond."""
-        self._url, self._store, self._hint, self._is_local = serve_url, store, hint, is_local
+        self.url, self._store, self._hint, self._is_local = serve_url, store, hint, is_local
         self._session = create_session(serve_url)
         self._credential = ""
+
+    def switch_to_router(self) -> None:
+        """Leave out Serve's proxy from now on, if the router's own port leads to the same controller."""
+        info, address = self.hello(), urlsplit(self.url)
+        if address.scheme != "http" or address.path or address.port == info.router_port:
+            return
+        host, port = str(address.hostname), info.router_port
+        direct = ControllerClient(f"http://{format_address(host, port)}", self._store, self._hint)
+        with contextlib.suppress(OSError, ServiceError), socket.create_connection((host, port), ROUTER_TIMEOUT_S):
+            if direct.hello().instance_id == info.instance_id:
+                self.url = direct.url
 
     def get_view(
         self,
@@ -124,14 +139,14 @@ class ControllerClient:
         if decoded and response.status_code == 400:
             raise decoded
         if decoded and response.status_code == 401:
-            raise ServiceError(f"the grid at {self._url} was started with another store than {self._store.uri}")
+            raise ServiceError(f"the grid at {self.url} was started with another store than {self._store.uri}")
         raise self._create_unavailable_error(response)
 
     def _send_request(self, method: Callable[..., Any], arguments: dict[str, Any], timeout_s: float) -> Response:
         try:
-            with translate_connection_errors("Ray Serve", self._url):
+            with translate_connection_errors("The grid", self.url):
                 return self._session.post(
-                    f"{self._url}{CONTROLLER_ROUTE}/{method.__name__}",
+                    f"{self.url}{CONTROLLER_ROUTE}/{method.__name__}",
                     data=pydantic_core.to_json(arguments),
                     headers={"Authorization": f"Bearer {self._credential}"},
                     timeout=(3, timeout_s),
@@ -141,4 +156,4 @@ class ControllerClient:
 
     def _create_unavailable_error(self, response: Response) -> ControllerUnavailable:
         cause = decode_error(response.content) or f"the response had status {response.status_code}"
-        return ControllerUnavailable(f"the grid's controller at {self._url} is not responding ({cause}); {self._hint}")
+        return ControllerUnavailable(f"the grid's controller at {self.url} is not responding ({cause}); {self._hint}")

@@ -69,7 +69,7 @@ class Deployment(CallableModel):
     def __init__(self, grid: Grid, ref: ModelRef) -> None:
         self.grid, self.ref = grid, ref
         self.family, self.suffix, self.run_name = ref.family, ref.suffix, ref.run_name
-        self.url = grid.serve_url + ref.route
+        self.url = grid.router_url + ref.route
 
     @property
     def phase(self) -> ServingPhase:

@@ -79,14 +79,25 @@ class Grid:
         """A local grid has no dashboard, so no `ray_url`. It has `is_up`, since its processes can be seen from here."""
         self.store = store
         self.serve_url, self.mlflow_uri, self.ray_url = serve_url, mlflow_uri, ray_url
-        self.openai_url = f"{serve_url}{openai.GRID_ROUTE}/v1"
         self.is_local, self.may_be_up = not ray_url, is_up
         hint = "start it with cg.connect()" if self.is_local else "connect again, or run `cortexgrid-nb doctor`"
         self.controller = ControllerClient(serve_url, store, hint, is_local=self.is_local)
         self.registry = Registry(mlflow_uri, store, cache, serve_url, self.controller.forget_versions)
         self.history = History(store, self.controller)
-        self.metrics_url = serve_url + METRICS_ROUTE
         self.get_manifest = lru_cache(maxsize=32)(lambda digest: store.get_document(digest, Manifest))
+
+    @property
+    def router_url(self) -> str:
+        """Where the models are. On an existing Ray that is the router's own port, if this machine reaches it."""
+        return self.controller.url
+
+    @property
+    def openai_url(self) -> str:
+        return f"{self.router_url}{openai.GRID_ROUTE}/v1"
+
+    @property
+    def metrics_url(self) -> str:
+        return self.router_url + METRICS_ROUTE
 
     def deploy(
         self,
@@ -253,13 +264,20 @@ class Grid:
                 raise InvalidRequest(f"{name} must be a number, 0 or more, not {value!r}")
         self.controller.update_policy(dict(changes))
 
-    def create_key(self, name: str, models: str | Iterable[str] = "*") -> str:
-        """Return a new key for these model names or patterns, such as `chat/*`. Only its hash is kept."""
+    def create_key(self, name: str, models: str | Iterable[str] | None = None) -> str:
+        """Return a new key for your own models, or for these names or patterns, such as `chat/*`."""
         check_name("key name", name)
-        patterns, key = parse_model_patterns(models), generate_key()
+        patterns, key = parse_model_patterns("*" if models is None else models), generate_key()
         now, digest = datetime.now(UTC).replace(microsecond=0), hash_key(key.encode())
         self.controller.create_key(
-            NamedKey(name=name, models=patterns, created_at=now, owner=get_current_user(), digest=digest)
+            NamedKey(
+                name=name,
+                models=patterns,
+                created_at=now,
+                owner=get_current_user(),
+                digest=digest,
+                own_models_only=models is None,
+            )
         )
         return key
 

@@ -28,7 +28,7 @@ from cortexgrid_nb.records import ModelRef, ModelRequirements, ServingPhase, for
 from cortexgrid_nb.registry.runs import get_active_run_id
 from cortexgrid_nb.registry.sources import Source, download_source
 from cortexgrid_nb.registry.versions import Origin
-from cortexgrid_nb.runtime.environment import select_user_variables
+from cortexgrid_nb.runtime.environment import hash_variables, select_user_variables
 from cortexgrid_nb.store.documents import Release, Update, check_owner
 
 CANCEL_TIMEOUT_S = 10
@@ -71,6 +71,7 @@ class Rollout:
         self.error = ""
         self.is_finished = self.was_cancelled = self._is_too_late = False
         self.cancelled = threading.Event()
+        self._environment: dict[str, str] | None = None
         self._deadline = Deadline(options.timeout)
 
     def deploy_class(
@@ -100,6 +101,7 @@ class Rollout:
                     )
                     step.detail = f"{summary}, and {format_size(weights.tree.size)} of weights"
             release = self._create_release(manifest, weights.tree.digest if weights else None, config, requirements)
+            release = self._add_environment(release)
             self._plan_update(view, release, manifest)
             if self.dry_run:
                 return
@@ -142,6 +144,7 @@ class Rollout:
             release = release.copy_serving_options(options)
             if self.view and (served := self.view.release) and served.requirements == release.requirements:
                 release = replace(release, auto_vram=served.auto_vram)
+            release = self._add_environment(release)
             self._plan_update(view, release, self.manifest)
             self._serve_release(release)
 
@@ -211,6 +214,12 @@ class Rollout:
             return replace(view, snapshot=replace(view.snapshot, call_graph=graph))
         return view
 
+    def _add_environment(self, release: Release) -> Release:
+        if not self.deployment.grid.is_local:
+            return release
+        self._environment = select_user_variables(os.environ)
+        return replace(release, environment=hash_variables(self._environment))
+
     def _plan_update(self, view: GridView, release: Release, manifest: Manifest) -> None:
         served = self.view
         if served and served.release and served.phase is not ServingPhase.FAILED:
@@ -254,7 +263,6 @@ class Rollout:
                 self._check_progress()
 
             self._check_progress("the version was stored but not yet deployed")
-            environment = select_user_variables(os.environ) if grid.is_local else None
             try:
                 release_id = grid.controller.deploy_release(
                     deployment.ref,
@@ -263,7 +271,7 @@ class Rollout:
                     options.num_replicas,
                     options.pin,
                     options.force,
-                    environment,
+                    self._environment,
                 )
                 step.detail = "submitted to the grid"
                 if options.wait:

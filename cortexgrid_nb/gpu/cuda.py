@@ -43,7 +43,7 @@ def has_cuda_context() -> bool:
 
 class CudaDriver:
     def __init__(self, nvml: ModuleType) -> None:
-        """`nvml` is the pynvml module. It is a parameter because a cluster's nodes have only Ray's copy."""
+        """`nvml` is the pynvml module."""
         self._nvml = nvml
 
     def list_gpus(self) -> list[GPU]:

@@ -14,7 +14,7 @@ from cortexgrid_nb.local import control
 from cortexgrid_nb.local.home import Head, Home, Member, Run
 from cortexgrid_nb.local.layout import Simulate
 from cortexgrid_nb.local.mlflow_server import create_mlflow_credentials
-from cortexgrid_nb.runtime.serve_settings import find_free_port, is_port_free
+from cortexgrid_nb.runtime.ports import find_free_port, is_port_free
 from cortexgrid_nb.store.store import Store
 
 TOKEN_VARIABLE = "RAY_AUTH_TOKEN"

@@ -15,6 +15,7 @@ from cortexgrid_nb.local.home import Home, Run
 from cortexgrid_nb.local.mlflow_server import start_mlflow_server
 from cortexgrid_nb.local.ray_nodes import start_nodes
 from cortexgrid_nb.placement.selectors import ON_HEAD
+from cortexgrid_nb.runtime.messages import Settings
 from cortexgrid_nb.runtime.node import fork_server
 from cortexgrid_nb.store.documents import CREDENTIAL_KEY
 from cortexgrid_nb.store.store import Store
@@ -66,13 +67,12 @@ def _launch_control_plane(home: Home, run: Run) -> None:
     import ray
 
     store, host = (run.head.store, run.head.listen_ip) if run.head else (str(home.store), run.ip)
-    cache, port, is_local = str(home.cache), run.port, run.is_local
+    settings = Settings(store, str(home.cache), run.scratch, host, run.port, run.ip, local=run.is_local)
 
     def launch() -> None:
         from cortexgrid_nb.runtime.actors.launch import launch_control_plane
-        from cortexgrid_nb.runtime.messages import Settings
 
-        launch_control_plane(Settings(store, cache, local=is_local), host, port, proxy_location="HeadOnly")
+        launch_control_plane(settings)
 
     ray.get(ray.remote(max_calls=1, **ON_HEAD)(launch).remote())
 
@@ -85,6 +85,7 @@ def _check_membership() -> None:
     store, protocol, _ = describe_controller(wait_for_controller())
     if protocol != PROTOCOL:
         sys.exit("The head runs another release of cortexgrid-nb. Install the same one on every machine.")
+    fork_server.restore_user_environment()  # the store's credentials may be under the user's HOME
     try:
         Store(store).read(CREDENTIAL_KEY, str)
     except CortexGridError as error:

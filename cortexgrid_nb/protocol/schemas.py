@@ -10,7 +10,7 @@ from cortexgrid_nb.placement.snapshot import ResourceAssignment, Snapshot
 from cortexgrid_nb.records import ROUTE_ROOT, ModelRef, ReplicaPlacement, ServingPhase, format_duration
 from cortexgrid_nb.store.documents import Failure, Release
 
-PROTOCOL = 2
+PROTOCOL = 3
 """Raise it when the code in the cluster must be replaced for a newer client to work."""
 CONTROLLER_ROUTE = f"{ROUTE_ROOT}/_grid"
 METRICS_ROUTE = f"{CONTROLLER_ROUTE}/metrics"
@@ -42,11 +42,10 @@ class ControllerInfo:
     protocol: int
     ray: str
     python: tuple[int, int]
-    haproxy: bool
+    haproxy: bool = True
     forks: bool = True
-    """A client of protocol 1 needs this field to read the response, and so to learn that it must upgrade."""
-    max_stream_s: int = 0
-    """How long HAProxy lets a call continue after a change of routes."""
+    """Earlier clients need these two fields to read the response, and so to learn that they must upgrade."""
+    router_port: int = 0
     instance_id: str = ""
     """Changes when the controller restarts."""
 

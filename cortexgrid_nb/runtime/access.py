@@ -7,8 +7,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from cortexgrid_nb.records import ModelRef
 from cortexgrid_nb.store.documents import DeploymentRecord
 from cortexgrid_nb.store.keys import NamedKey, hash_key
+
+CALLER_SEPARATOR = "~"
+"""A model that calls another appends this, and its own name, to the callee's key."""
 
 
 class Caller(NamedTuple):
@@ -27,20 +31,32 @@ class ModelAccess:
     """The keys that may call one model."""
 
     model_key: str = field(default="", repr=False)
-    names_by_digest: Mapping[str, str] = field(default_factory=dict, repr=False)
+    keys_by_digest: Mapping[str, NamedKey] = field(default_factory=dict, repr=False)
+
+    def find_caller_by_digest(self, digest: str) -> Caller:
+        if key := self.keys_by_digest.get(digest):
+            return Caller(key.name, True)
+        return MODEL_KEY_CALLER if digest == hash_key(self.model_key.encode()) else ANONYMOUS_CALLER
 
 
 def create_model_access(record: DeploymentRecord, named_keys: Iterable[NamedKey]) -> ModelAccess:
-    return ModelAccess(record.key, {key.digest: key.name for key in named_keys if key.matches_model(record.ref)})
+    return ModelAccess(record.key, {k.digest: k for k in named_keys if k.matches_model(record.ref, record.owner)})
+
+
+def append_caller(key: str, caller: ModelRef) -> str:
+    return f"{key}{CALLER_SEPARATOR}{caller}"
 
 
 def authorize_caller(presented: bytes, access: ModelAccess, *, is_public: bool) -> Caller | None:
     """Return who has presented this key, or None if they may not call the model."""
     if presented:
-        if is_same_key(presented, access.model_key):
-            return MODEL_KEY_CALLER
-        if name := access.names_by_digest.get(hash_key(presented)):
-            return Caller(name, True)
+        model_key, _, calling_model = presented.partition(CALLER_SEPARATOR.encode())
+        if model_key and is_same_key(model_key, access.model_key):
+            return (
+                Caller(f"(model {calling_model[:200].decode('latin-1')})", True) if calling_model else MODEL_KEY_CALLER
+            )
+        if key := access.keys_by_digest.get(hash_key(presented)):
+            return Caller(key.name, True)
     return ANONYMOUS_CALLER if is_public else None
 
 

@@ -9,9 +9,8 @@ import gzip
 import io
 import json
 import zlib
-from collections.abc import Callable
-from typing import Any, NoReturn
-from urllib.parse import quote
+from collections.abc import AsyncIterator
+from typing import Any
 
 import pydantic_core
 from starlette.requests import ClientDisconnect
@@ -25,7 +24,8 @@ from cortexgrid_nb.runtime.http_error import HTTPError
 
 JSON = "application/json"
 NDJSON = "application/x-ndjson"
-REDIRECT_DELAY_S = 0.1
+CALLER_LEFT = 499
+"""The recorded status of a request whose caller left before the response was complete."""
 
 
 async def send_response(
@@ -53,11 +53,13 @@ async def send_error(scope: Scope, send: Send, error: HTTPError) -> None:
     await send_response(send, error.status, body, JSON, *extra)
 
 
-async def raise_redirect(scope: Scope) -> NoReturn:
-    """Make the caller send the request anew. The delay lets a proxy's routes change within its limit of redirects."""
-    await asyncio.sleep(REDIRECT_DELAY_S)
-    location = quote(scope["path"]) + (f"?{scope['query_string'].decode('latin-1')}" if scope["query_string"] else "")
-    raise HTTPError(307, "the replica is stopping", headers={"location": location, "connection": "close"})
+def get_status(error: HTTPError | ClientDisconnect) -> int:
+    return error.status if isinstance(error, HTTPError) else CALLER_LEFT
+
+
+def parse_seconds(header: bytes) -> float:
+    """Return 0 for anything but a plain decimal number."""
+    return float(header) if header[:20].replace(b".", b"", 1).isdigit() and len(header) < 20 else 0
 
 
 def get_header(scope: Scope, name: bytes) -> bytes:
@@ -80,22 +82,21 @@ def create_unauthorized_error(scope: Scope) -> HTTPError:
     return HTTPError(401, f"this key is revoked, or not for this model; {hint}" if get_presented_key(scope) else hint)
 
 
-async def read_body(scope: Scope, receive: Receive, count_bytes: Callable[[int], None] | None = None) -> bytes:
-    """`count_bytes` receives the size of each chunk, and may raise to stop the read."""
-    chunks, size = [], 0
-    declared_size = int(get_header(scope, b"content-length") or 0)
+async def iterate_body(scope: Scope, receive: Receive) -> AsyncIterator[bytes]:
+    size, declared_size = 0, int(get_header(scope, b"content-length") or 0)
     while max(size, declared_size) <= MAX_REQUEST_BYTES:
         message = await receive()
         if message["type"] == "http.disconnect":
             raise ClientDisconnect
-        chunks.append(chunk := message.get("body", b""))
-        size += len(chunk)
-        if count_bytes:
-            count_bytes(len(chunk))
+        size += len(chunk := message.get("body", b""))
+        yield chunk
         if not message.get("more_body") and size <= MAX_REQUEST_BYTES:
-            scope["body"] = body = b"".join(chunks)  # for a call that must be forwarded after all
-            return body
+            return
     raise HTTPError(413, f"a request may hold at most {format_size(MAX_REQUEST_BYTES)}; send it in parts")
+
+
+async def read_body(scope: Scope, receive: Receive) -> bytes:
+    return b"".join([chunk async for chunk in iterate_body(scope, receive)])
 
 
 async def decompress_body(scope: Scope, body: bytes) -> bytes:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Collection
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
 
 from cortexgrid_nb.placement.snapshot import Node
 from cortexgrid_nb.protocol.schemas import ControllerInfo, NodeDisk
-from cortexgrid_nb.records import ModelRef
-from cortexgrid_nb.runtime.messages import NodeReport, ProcessId, ReplicaSpec
+from cortexgrid_nb.runtime.messages import NodeReport, ProcessId, ReplicaSpec, RouterReport, Routes
 from cortexgrid_nb.store.documents import Release
 from cortexgrid_nb.store.store import Store
 
@@ -42,31 +42,27 @@ class SystemClock:
         return asyncio.timeout(seconds)
 
 
-@dataclass(frozen=True, kw_only=True)
-class ApplicationSpec:
-    """One model's Serve application."""
+class Signal:
+    """Wakes every task that is waiting at the time."""
 
-    replica_spec: ReplicaSpec
-    replica_count: int
-    routed: bool
-    surge: bool
-    """Replicas of another spec keep serving until these are ready."""
-    start_nodes: tuple[str, ...] = field(default=(), compare=False)
-    """The node of each replica that is yet to start."""
-    retained_replicas: frozenset[str] = field(default=frozenset(), compare=False)
-    """The replicas that a lower `replica_count` must not stop."""
-    has_surplus_replicas: bool = field(default=False, compare=False)
-    """Whether Serve has replicas of `replica_spec` that are not retained."""
+    def __init__(self, clock: Clock) -> None:
+        self._clock, self._event = clock, asyncio.Event()
+
+    def notify(self) -> None:
+        self._event.set()
+        self._event = asyncio.Event()
+
+    async def wait(self, timeout_s: float) -> None:
+        event = self._event
+        with contextlib.suppress(TimeoutError):
+            async with self._clock.timeout(timeout_s):
+                await event.wait()
 
 
 @dataclass(frozen=True, kw_only=True)
 class ApplicationStatus:
-    running_replicas: frozenset[str] = frozenset()
-    """Those to which Serve sends requests."""
-    live_replicas: frozenset[str] = frozenset()
-    """Those that have started and are not stopping."""
-    all_replicas: frozenset[str] = frozenset()
-    is_changing: bool = False
+    is_running: bool
+    is_deleting: bool = False
     error: str = ""
 
 
@@ -86,20 +82,19 @@ class ServeBackend(Protocol):
     async def preload_modules(self, modules: list[str], environment: dict[str, str] | None) -> None:
         """Start to import `modules` in the nodes' fork servers, and do not wait for them."""
 
-    async def prepare_replica_spec(
-        self, spec: ReplicaSpec, release: Release, environment: dict[str, str] | None
-    ) -> ReplicaSpec:
-        """Return `spec` with its `runtime_env`. Raises CortexGridError if the bundle cannot be read."""
+    async def start_replica(self, spec: ReplicaSpec, release: Release, environment: dict[str, str] | None) -> None:
+        """Create its application, and do not wait for its process. Raises CortexGridError for an unreadable bundle."""
 
-    async def apply_application(self, application: ApplicationSpec) -> None: ...
+    async def delete_application(self, app_name: str) -> None: ...
 
-    async def delete_application(self, ref: ModelRef) -> None: ...
+    async def list_applications(self) -> dict[str, ApplicationStatus]:
+        """Return the applications of the grid's replicas, by name."""
 
-    async def list_applications(self) -> dict[ModelRef, ApplicationStatus]:
-        """Return the grid's model applications, as they are after every earlier apply and delete."""
+    async def apply_routes(self, revision: str, routes: Routes) -> RouterReport:
+        """On return, every new request follows `routes`."""
 
-    async def is_routed(self, ref: ModelRef) -> bool:
-        """Return whether a proxy may still send the model's requests to its replicas."""
+    async def watch_routes(self, known: RouterReport | None, timeout_s: float) -> RouterReport:
+        """Return after `timeout_s`, or as soon as the report differs from `known`."""
 
     async def kill_replica(self, node: str, process: ProcessId) -> None:
         """Return once the process and its descendants have exited."""

@@ -1,10 +1,11 @@
-"""What the controller, the gateway, the replicas and the node monitors send each other."""
+"""What the controller, the router, the gateway, the replicas and the node monitors send each other."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Concatenate, NamedTuple, Protocol
 
 from cortexgrid_nb.gpu.driver import GPU
 from cortexgrid_nb.placement.snapshot import ResourceAssignment
@@ -18,9 +19,12 @@ from cortexgrid_nb.store.documents import Release
 # A client of any release finds the controller under this name, in order to replace it.
 NAMESPACE = "cortexgrid"
 CONTROLLER_NAME = "agent"
-GATEWAY_APP = "cortexgrid"
-GATEWAY_DEPLOYMENT = "gateway"
-MODEL_DEPLOYMENT = "model"
+ROUTER_NAME = "router"
+GATEWAY_NAME = "gateway"
+QUEUED_HEADER = b"x-cortexgrid-queued-s"
+"""How long a request has waited in the gateway."""
+REPLICA_MARK = "__cortexgrid-"
+"""In the name of each Serve application that the grid owns, before the replica's id."""
 MAX_QUEUED_REQUESTS = 2000
 MAX_ENDPOINT_LENGTH = 200
 LONG_CALL_S = 2.0
@@ -29,10 +33,14 @@ SWITCH_DRAIN_TIMEOUT_S = 3.0
 """How long an in-place update holds new requests while those in flight finish."""
 IDLE_REPORT_INTERVAL_S = 3.0
 LONG_POLL_TIMEOUT_S = 20.0
+DEMAND_INTERVAL_S = 2.0
+"""How often the gateway repeats its report while requests wait."""
 
 type LogRow = tuple[float, str]
 type RequestRow = tuple[float, str, str, int | None, int, float, float]
 """The fields of `RequestRecord`, with a Unix time."""
+type Routes = dict[str, dict[str, str]]
+"""For each model's route, the HOST:PORT of its running replicas by their ids."""
 
 
 @dataclass(frozen=True)
@@ -40,8 +48,29 @@ class Settings:
     store: str
     default_cache: str
     """The cache directory of a node that names none."""
+    directory: str
+    """On the head: a private directory for the router's sockets and files."""
+    host: str
+    port: int
+    """With `host`, where the router listens."""
+    head_ip: str
+    proxy_port: int = 0
+    """On an existing Ray, the port of Serve's own proxy."""
     local: bool = False
     """Every node is this machine, with this Python environment."""
+
+    @property
+    def admin_socket(self) -> str:
+        return f"{self.directory}/admin"
+
+    @property
+    def internal_socket(self) -> str:
+        """The router's socket for the requests that the gateway relays."""
+        return f"{self.directory}/internal"
+
+    @property
+    def gateway_socket(self) -> str:
+        return f"{self.directory}/gateway"
 
     @property
     def cache(self) -> str:
@@ -61,61 +90,62 @@ class ProcessId(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ReplicaSpec:
-    """What the replicas of one instance share. A change needs new processes."""
+    """One replica, which is one Serve application."""
 
     id: str
+    instance_id: str
     ref: ModelRef
-    node: str
-    """Where Serve starts a replica for which it has no other node."""
-    cpus: int
-    ram_mib: int
-    runtime_env: dict[str, Any] | None = None
-    """None until the backend has prepared it."""
+    assignment: ResourceAssignment
+
+    @property
+    def app_name(self) -> str:
+        return f"{self.ref.app_name}{REPLICA_MARK}{self.id}"
 
 
 class ReplicaMode(StrEnum):
-    LOAD = auto()
-    """Load the release, but do not join Serve's routing yet."""
     SERVE = auto()
-    SUSPEND = auto()
-    """Queue new requests, finish those in flight, and release the GPU."""
     DRAIN = auto()
-    """Terminating, with no successor: serve what still arrives, but never resume."""
-    FORWARD = auto()
-    """Terminating: send new and queued requests to the gateway."""
+    """The router sends it no new request. It serves those that it has, and never resumes."""
+    SUSPEND = auto()
+    STOP = auto()
+    """Like `SUSPEND`, this is sent only once the router has no request open to the replica."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReplicaTargetState:
-    revision: str = field(compare=False)
+    revision: str = field(default="", compare=False)
     """Changes whenever a compared field does. The replica acknowledges it in its status."""
     mode: ReplicaMode
     release: Release | None
-    access: ModelAccess = field(compare=False)
-    report_id: str = field(default="", compare=False)
-    """Changes to ask for a status report, and whenever `access` does. The replica returns it in its status."""
-    assignment: ResourceAssignment | None
-    gpu_uuids: tuple[str, ...]
-    retire: bool
-    """Finish the requests in flight, then report `RETIRED`."""
-    is_route_changing: bool
-    """Its application lives on, so a proxy may not have learned yet that this replica is terminating."""
     is_forced: bool
     """It will be killed shortly, whether or not its calls have finished."""
-    may_queue_forwarded: bool
-    """Whether a request that it forwards may wait for a resume or a start. Those could need its own resources."""
-    environment: dict[str, str] | None = field(repr=False)
+    access: ModelAccess = field(compare=False)
+    report_id: str = field(compare=False)
+    """Changes to ask for a status report, and whenever `access` does. The replica returns it in its status."""
+    gpu_uuids: tuple[str, ...]
     memory_limits_mib: tuple[int, ...] = field(compare=False)
+    environment: dict[str, str] | None = field(repr=False, compare=False)
+
+    @property
+    def tag(self) -> object:
+        """Differs between any two targets that the replica must both receive."""
+        return self.revision, self.report_id, self.memory_limits_mib
 
 
 class ReplicaState(StrEnum):
+    NEW = auto()
+    """It has no release yet. A process that Serve has restarted by itself never gets one."""
     LOADING = auto()
     READY = auto()
+    SWITCHING = auto()
+    QUIESCING = auto()
+    """Waiting for its last calls before it suspends or stops."""
     CHECKPOINTING = auto()
     SUSPENDED = auto()
     RESTORING = auto()
+    STOPPING = auto()
+    STOPPED = auto()
     FAILED = auto()
-    RETIRED = auto()
 
 
 class ErrorKind(StrEnum):
@@ -127,6 +157,8 @@ class ErrorKind(StrEnum):
     CRASH = auto()
     GPU = auto()
     """A suspend or a resume."""
+    NEEDS_RESTART = auto()
+    """Nothing is wrong with the release, but only a new process can serve it."""
 
 
 @dataclass(frozen=True)
@@ -142,24 +174,17 @@ class ReplicaStatus:
 
     id: str
     spec: ReplicaSpec
-    node: str
     process: ProcessId
+    address: str
     sequence: int = 0
-    state: ReplicaState = ReplicaState.LOADING
+    state: ReplicaState = ReplicaState.NEW
     step: str = "starting"
     revision: str = ""
     """That of the last target state on which the replica has acted."""
-    assignment: ResourceAssignment | None = None
     release_id: str | None = None
     error: ReplicaError | None = None
-    restart_reason: str = ""
-    """Why this process cannot reach its target state. It is reported once."""
     target_mode: ReplicaMode | None = None
     in_flight: int = 0
-    forwarded: int = 0
-    """The part of `in_flight` that another replica serves."""
-    queued: int = 0
-    """Requests that wait for a resume."""
     long_call: RunningCall | None = None
     idle_s: float | None = None
     age_s: float = 0
@@ -176,30 +201,58 @@ class ReplicaStatus:
     report_id: str = field(default="", compare=False)
 
 
-@dataclass(frozen=True)
-class Admission:
-    """The controller's response to the gateway about one request."""
+class Outage(NamedTuple):
+    """The last start that failed for a reason outside the model. It fails the requests that were waiting for it."""
 
-    status: AdmissionStatus
+    number: int = 0
     message: str = ""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CatalogEntry:
-    """A model, and whether the key that the gateway presented may call it."""
+    """What the gateway knows about one deployed model."""
 
     ref: ModelRef
+    owner: str
     release: Release
-    is_allowed: bool
+    access: ModelAccess
+    is_routed: bool
+    """The router has acknowledged a route to a running replica."""
+    failure: str
+    outage: Outage
 
 
-class AdmissionStatus(StrEnum):
-    FORWARD = auto()
-    WAIT = auto()
-    REDIRECT = auto()
-    UNAUTHORIZED = auto()
-    NOT_FOUND = auto()
-    UNAVAILABLE = auto()
+@dataclass(frozen=True)
+class CatalogUpdate:
+    revision: tuple[str, int]
+    """The controller's instance id, and a counter."""
+    names: frozenset[str]
+    entries: dict[str, CatalogEntry]
+    """Those that have changed since the revision that the gateway named."""
+
+
+@dataclass(frozen=True)
+class Demand:
+    queued_counts: dict[tuple[str, int], int]
+    """By model, and by the number of its last outage when the requests arrived."""
+    refused_rows: tuple[tuple[str, RequestRow], ...]
+
+
+class LostCall(NamedTuple):
+    """A request whose replica closed the connection before the end of the response."""
+
+    replica_id: str
+    path: str
+    key_digest: str
+    duration_ms: float
+
+
+@dataclass(frozen=True)
+class RouterReport:
+    revision: str
+    draining_ids: frozenset[str]
+    """The replicas that have no route, and still have an open request."""
+    lost_calls: tuple[LostCall, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -235,20 +288,22 @@ class ControllerActor(Protocol):
 
     async def report_status(self, status: ReplicaStatus) -> None: ...
 
-    async def wait_for_target(
-        self, replica_id: str, known: tuple[str, tuple[int, ...]], report_id: str = ""
-    ) -> ReplicaTargetState | None:
-        """`known` is the revision and the memory limits of the replica's present target."""
+    async def wait_for_target(self, replica_id: str, known_tag: object) -> ReplicaTargetState | None:
+        """Return None after a timeout, or if the replica must first send its status."""
 
-    async def admit_request(
-        self, name: str, key: bytes, request_id: str, wait: bool, endpoint: str = "", may_queue: bool = True
-    ) -> Admission: ...
+    async def wait_for_catalog(self, known_revision: tuple[str, int], wait_s: float) -> CatalogUpdate: ...
+
+    async def report_demand(self, demand: Demand) -> None: ...
 
     async def render_metrics(self, key: bytes) -> bytes | None:
         """Return None if `key` is not valid."""
 
-    async def list_catalog(self, key: bytes, name: str | None) -> list[CatalogEntry]: ...
 
-    async def release_request(self, name: str, request_id: str) -> None: ...
-
-    async def request_start(self, name: str) -> None: ...
+class ControllerLink(Protocol):
+    async def call[**P, R](
+        self,
+        method: Callable[Concatenate[ControllerActor, P], Coroutine[Any, Any, R]],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> R:
+        """Repeat the call while the controller restarts. Raises ServiceError if it stays down."""

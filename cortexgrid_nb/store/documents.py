@@ -13,6 +13,7 @@ from cortexgrid_nb.store.store import DamagedDocument, Store
 
 CREDENTIAL_KEY = "grid/credential.json"
 POLICY_KEY = "grid/policy.json"
+ROUTER_PORT_KEY = "grid/router-port.json"
 DEPLOYMENTS = "grid/deployments/"
 
 SERVING_OPTIONS = ("public", "cors", "request_timeout")
@@ -64,12 +65,14 @@ class Release:
     """This field and the next two repeat the manifest's, which the controller does not read."""
     openai_paths: tuple[str, ...] = ()
     app_cors: dict[str, Any] | None = None
+    environment: str | None = None
+    """On a local grid, the key of its environment variables in `DeploymentRecord.environments`."""
 
     def list_instance_changes(self, old: Release) -> list[str]:
         """Return the names of the changed fields that a running instance cannot adopt."""
         if self.auto_vram and old.auto_vram:
             old = replace(old, requirements=replace(old.requirements, vram_gb=self.requirements.vram_gb))
-        names = ("setup", "weights", "config", "requirements", "source")
+        names = ("setup", "weights", "config", "requirements", "source", "environment")
         return [name for name in names if getattr(self, name) != getattr(old, name)]
 
     def classify_update(self, old: Release) -> Update:
@@ -120,6 +123,10 @@ class DeploymentRecord:
     """`num_replicas` of the last deploy. A deploy with the same number keeps what `scale` has set since."""
     peak_vram_mib: int | None = None
     """The most memory that one replica of `release` has held, summed over its GPUs."""
+    cannot_suspend: bool = False
+    """A checkpoint of `release` has failed, so a pause unloads it."""
+    environments: dict[str, dict[str, str]] = field(default_factory=dict, repr=False)
+    """The environment variables of its releases. Like `key`, they never leave the store and the grid's processes."""
 
     @property
     def active_releases(self) -> list[Release]:

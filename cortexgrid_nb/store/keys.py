@@ -24,8 +24,12 @@ class NamedKey:
     created_at: datetime
     owner: str
     digest: str = field(repr=False)
+    own_models_only: bool = False
+    """Whether it opens only the models that `owner` has deployed."""
 
-    def matches_model(self, ref: ModelRef) -> bool:
+    def matches_model(self, ref: ModelRef, model_owner: str) -> bool:
+        if self.own_models_only and model_owner != self.owner:
+            return False
         parts = (ref.family, ref.suffix, ref.run_name)
         return any(all(map(fnmatchcase, parts, pattern.split("/"))) for pattern in self.models)
 

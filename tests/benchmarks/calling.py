@@ -8,7 +8,7 @@ import time
 import timeit
 from unittest import mock
 
-from support import Notebook, wait_until_routed
+from support import Notebook
 from support.real_models import EMBEDDING_MODEL, download_model
 
 import cortexgrid_nb as cg
@@ -62,7 +62,6 @@ def measure_map(notebook):
 def measure_streams(notebook):
     """Each token is the time at which the method yielded it, so its delay is measured directly."""
     served = notebook.serve("clock", CLOCK_CELL)
-    wait_until_routed(served)
     session, headers = create_session(served.url), served.headers
     arguments = {"messages": [{"role": "user", "content": ""}], "max_tokens": TOKEN_COUNT}
     request = arguments | {"model": "clock", "stream": True}

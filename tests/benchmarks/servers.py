@@ -12,7 +12,7 @@ from support import wait_until
 from support.real_models import EMBEDDING_MODEL, download_model
 from support.servers import Server
 
-from cortexgrid_nb.runtime.serve_settings import find_free_port
+from cortexgrid_nb.runtime.ports import find_free_port
 
 SCRIPTS = {"FastAPI": "fastapi_app", "LitServe": "litserve_app", "BentoML": "bentoml_app", "bare ASGI": "bare_app"}
 HEADERS = {"Authorization": "Bearer key", "X-API-Key": "key"}

@@ -16,7 +16,7 @@ import mlflow
 import psutil
 import pytest
 import requests
-from support import find_grid_processes, skip_unless, wait_until, wait_until_routed
+from support import find_grid_processes, skip_unless, wait_until
 
 import cortexgrid_nb as cg
 from cortexgrid_nb.local import control
@@ -27,7 +27,6 @@ ECHO = "class Echo:\n    def run(self):\n        print('a private line')\n      
 
 def test_serve_port_without_credential_grants_no_access(grid, nb):
     served = nb.serve("guarded", ECHO)
-    wait_until_routed(served)
     served.client.run()
     wait_until(lambda: served.get_view().usage.requests == 1)
     ref = {"ref": vars(served.ref)}
@@ -84,7 +83,6 @@ def test_entry_written_to_mlflow_alone_cannot_be_deployed(grid, nb):
 
 
 def test_sockets_are_on_loopback_and_files_are_private(grid, nb, shared_home):
-    wait_until_routed(nb.serve("listening", ECHO))
     run, outside, inside = shared_home.read(), [], 0
     for process in control.find_processes(run):
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -15,7 +15,7 @@ import pytest
 import requests
 from IPython.core.error import UsageError
 from PIL import Image
-from support import wait_until, wait_until_routed
+from support import wait_until
 from support.callers import create_openai_client, run_curl
 
 import cortexgrid_nb as cg
@@ -59,7 +59,6 @@ def create_messages(text):
 
 def test_openai_sdk(grid, nb):
     served = nb.serve("chat/echo --vram-gb 1", CHAT)
-    wait_until_routed(served)
     for base_url in (f"{served.url}/v1", grid.openai_url):
         client = create_openai_client(base_url, served)
 
@@ -249,7 +248,6 @@ CALLS = """
 
 def test_clients_and_map(grid, nb):
     served = nb.serve("calls", CALLS)
-    wait_until_routed(served)
     client = served.client
     assert list(client.wait.map([0.2, 0.1, 0.0] * 3, range(9), concurrency=3)) == list(range(9))
     assert client.get_peak_count() in (2, 3)

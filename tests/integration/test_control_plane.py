@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
-from support import call_repeatedly, find_grid_processes, list_errors, wait_until, wait_until_routed
+from support import call_repeatedly, find_grid_processes, list_errors, wait_until
 from websockets.sync.client import connect
 
 from cortexgrid_nb.cli.main import main
@@ -98,7 +98,6 @@ def test_stop_after_the_switch_says_that_the_new_version_serves(grid, nb, serve)
 @pytest.mark.parametrize("unload", [False, True])
 def test_pause_under_traffic_does_not_wait_for_a_terminating_replica(serve, unload):
     served = serve("traffic --vram-gb 4 --num-replicas 2")
-    wait_until_routed(served)
     with call_repeatedly(served.create_client(timeout=60).run, threads=4) as results:
         wait_until(lambda: len(results) > 50)
         served.pause(unload=unload, timeout=30)

@@ -5,7 +5,7 @@ import json
 import socket
 from urllib.parse import urlsplit
 
-from support import wait_until, wait_until_routed
+from support import wait_until
 
 WAITER = """
     import asyncio
@@ -46,7 +46,6 @@ def test_disconnect_cancels_call_whose_body_follows_its_headers(grid, nb):
             wait_until(served.client.get_active_count)
         wait_until(lambda: not served.client.get_active_count(), 30, lambda: f"{base_url}, {content_size} bytes")
 
-    wait_until_routed(served)
     for base_url in (f"{served.url}/v1", grid.openai_url):
         for content_size in (1, 50_000, 2**22):
             check_cancellation(base_url, content_size)

@@ -17,7 +17,6 @@ from support import (
     run_ray_driver,
     wait_until,
     wait_until_exited,
-    wait_until_routed,
 )
 from support.callers import create_openai_client
 
@@ -106,7 +105,6 @@ def test_replica_killed_while_it_loads_is_replaced(grid, serve, tmp_path):
 def test_call_that_kills_its_replica_fails_once_and_the_replica_is_replaced(grid, serve, tmp_path, route):
     """The gateway responds with 502, and HAProxy responds with 500 or closes the connection."""
     served = serve("fragile --vram-gb 4")
-    wait_until_routed(served)
     (tmp_path / "serving").touch()
 
     async def call_twice():
@@ -126,7 +124,6 @@ def test_call_that_kills_its_replica_fails_once_and_the_replica_is_replaced(grid
 
 def test_openai_sdk_does_not_repeat_a_call_that_kills_its_replica(grid, serve, tmp_path):
     served = serve("fragile --vram-gb 4")
-    wait_until_routed(served)
     (tmp_path / "serving").touch()
     client = create_openai_client(grid.openai_url, served)
     with pytest.raises(openai.InternalServerError, match="may have run"):
@@ -171,7 +168,6 @@ def test_crashing_model_fails_and_releases_gpu(grid, nb, serve, capsys):
 )
 def test_requests_and_deploy_survive_control_plane_restart(grid, shared_home, serve, tmp_path, victim):
     steady = serve("steady --vram-gb 4 --pin")
-    wait_until_routed(steady)
     pid = steady.client.pid()
     (tmp_path / "slow").touch()
     loading = serve("loading --vram-gb 4 --no-wait")

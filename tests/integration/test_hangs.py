@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import wait_until, wait_until_exited, wait_until_routed
+from support import wait_until, wait_until_exited
 
 import cortexgrid_nb as cg
 from cortexgrid_nb.cli.main import main
@@ -86,7 +86,6 @@ def test_hung_call_is_reported_and_each_command_ends_it(serve, pool, capsys):
 @pytest.mark.slow
 def test_restart_spares_slow_calls_and_maps_that_are_queued_behind_a_hung_call(serve, pool, tmp_path):
     served = serve("queue --vram-gb 4")
-    wait_until_routed(served)
     results = served.client.double.map(range(5), concurrency=1)
     assert next(results) == 0  # the next request holds all the other items
     call = start_long_call(pool, served, "hang")
@@ -112,7 +111,6 @@ def test_cell_with_hang_fixed_serves_new_code_and_spares_long_call(grid, serve, 
 @pytest.mark.parametrize("size", ["--vram-gb 4", WHOLE_NODE])
 def test_cell_is_updated_although_an_abandoned_call_blocks_the_event_loop(serve, size, capsys):
     served = serve(f"blocked {size}")
-    wait_until_routed(served)
     with pytest.raises(TimeoutError):
         served.create_client(timeout=1).block_event_loop()
     assert serve(f"blocked {size} --timeout 60", "return 'fixed'").client.hang() == "fixed"
@@ -192,7 +190,6 @@ def test_request_that_waits_in_a_proxy_for_an_ended_replica_starts_the_model(ser
     """HAProxy gives up on a replica that fails its health checks, and sends its requests to Serve's Python proxy."""
     served = serve("silent --vram-gb 4")
     pid = served.client.pid()
-    wait_until_routed(served)
     call = pool.submit(served.client.hold_gil)
     wait_until(lambda: (call := served.get_view().long_call) and call.age_s > 18)
     assert "native code that holds the GIL" in served.status().message

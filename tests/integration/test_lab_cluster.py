@@ -20,7 +20,7 @@ from cortexgrid_nb.cli.main import main
 from cortexgrid_nb.errors import Conflict
 from cortexgrid_nb.local import control
 from cortexgrid_nb.local.home import Head, Home, Run
-from cortexgrid_nb.runtime.serve_settings import find_free_port
+from cortexgrid_nb.runtime.ports import find_free_port
 
 PROXY_CONFIG = """
 pid /tmp/nginx.pid; user root; events {{}}

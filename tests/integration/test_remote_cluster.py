@@ -22,7 +22,7 @@ from cortexgrid_nb.cli.main import main
 from cortexgrid_nb.client import bootstrap
 from cortexgrid_nb.client.history import History
 from cortexgrid_nb.protocol.dashboard import Dashboard
-from cortexgrid_nb.runtime.serve_settings import find_free_port
+from cortexgrid_nb.runtime.ports import find_free_port
 
 pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 NODE_ENV = os.environ.get("CORTEXGRID_TEST_NODE_ENV")

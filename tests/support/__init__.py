@@ -15,7 +15,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-import requests
 
 
 def skip_unless(condition, reason):
@@ -237,11 +236,6 @@ def find_grid_processes(home, *words):
             if all(word in " ".join(process.cmdline()) for word in words):
                 found.append(process)
     return found
-
-
-def wait_until_routed(served):
-    """For a moment after it loads, a model's requests go through the gateway."""
-    wait_until(lambda: f'"{served.ref.route}"' in requests.get(f"{served.grid.serve_url}/-/routes").text)
 
 
 def find_overcommitted_gpus(grid):

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import nbformat
 
-from cortexgrid_nb.runtime.serve_settings import find_free_port
+from cortexgrid_nb.runtime.ports import find_free_port
 from support.servers import Server
 
 QUIET_BROWSER = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]

@@ -15,7 +15,7 @@ import boto3
 import requests
 
 from cortexgrid_nb.local.environment import create_ray_environment
-from cortexgrid_nb.runtime.serve_settings import find_free_port
+from cortexgrid_nb.runtime.ports import find_free_port
 from support import filter_processes, kill_until_none, wait_until
 
 

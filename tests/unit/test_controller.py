@@ -7,12 +7,13 @@ from dataclasses import replace
 
 import pytest
 from support.simulation.clock import VirtualTimeLoop
-from support.simulation.replica import CallFailed, FakeReplica
+from support.simulation.replica import CallFailed, SimulatedReplica
 from support.simulation.world import World
 
 from cortexgrid_nb import ModelRequirements, NotFound
 from cortexgrid_nb.records import ModelRef
-from cortexgrid_nb.runtime.messages import ReplicaState
+from cortexgrid_nb.runtime.messages import ErrorKind, ReplicaError
+from cortexgrid_nb.runtime.replica.state_machine import FaultDetected
 from cortexgrid_nb.store.documents import Release
 
 REF = ModelRef("model", "default", "user")
@@ -44,7 +45,7 @@ async def test_crash_loop_backs_off(world):
         await wait_for_view(world, lambda view: view.phase == "running")
         crash_times.append(world.now())
         for replica in world.replicas:
-            replica.exit()
+            replica.exit("crash")
         await wait_for_view(world, lambda view: view.phase != "running")
     intervals = [later - earlier for earlier, later in itertools.pairwise(crash_times)]
     assert intervals[0] < 8
@@ -56,7 +57,7 @@ async def test_package_index_outage_leaves_model_paused(world):
     await world.call_api("pause_model", REF, unload=True)
     await wait_for_view(world, lambda view: not view.pausing)
     world.is_index_down = True
-    with pytest.raises(CallFailed, match="unavailable"):
+    with pytest.raises(CallFailed, match="503"):
         await world.call_model(REF, 0)
     view = await wait_for_view(world, lambda view: not view.replicas)
     assert (view.phase, view.failure, view.start_error) == ("paused", None, "no index")
@@ -92,7 +93,7 @@ async def test_replica_that_reports_after_its_undeploy_does_not_bring_the_model_
     spec = world.replicas[0].spec
     await world.call_api("undeploy_model", REF, force=True)
     await wait_for_view(world, lambda view: view is None)
-    world.replicas.append(late := FakeReplica(world, spec, spec.node))
+    world.replicas.append(late := SimulatedReplica(world, spec))
     while late.is_alive:
         assert not (await world.api.get_view()).models
         await asyncio.sleep(0.001)
@@ -109,7 +110,7 @@ async def test_concurrent_policy_changes_both_apply(world):
 @with_deployed_model
 async def test_update_in_place_that_never_ends_becomes_a_new_instance(world):
     (first,) = world.replicas
-    first._serve = lambda release: asyncio.sleep(1e9)
+    first.switch_release = lambda release: asyncio.sleep(1e9)
     await world.call_api("deploy_release", REF, "user", replace(first.release, id="second", content="edited"))
     view = await wait_for_view(world, lambda view: view.release.id == "second")
     assert "took more than 120 s" in view.restart_reason
@@ -117,49 +118,65 @@ async def test_update_in_place_that_never_ends_becomes_a_new_instance(world):
 
 
 @with_deployed_model
-async def test_restart_spares_new_calls_while_routes_change_slowly(world):
-    (old,) = world.replicas
-    await world.call_api("restart_model", REF)
-    await wait_for_view(world, lambda view: any(replica.state == "STOPPING" for replica in view.replicas))
-    old.serve_state, calls = "RUNNING", []
-    old._reach_target = lambda target: asyncio.sleep(0)  # it keeps serving what the proxy sends
-    old._transition.cancel()
-    old._handling = "serve"
-    for _ in range(10):
-        calls.append(asyncio.create_task(old.call(0.8)))
-        await asyncio.sleep(0.5)
-    assert await asyncio.gather(*calls) == ["first"] * 10
-
-
-@with_deployed_model
-async def test_restart_spares_a_call_that_the_hung_replica_has_forwarded(world):
-    (old,) = world.replicas
-    hung = asyncio.create_task(old.call(1000))
+async def test_restart_ends_only_the_hung_call(world):
+    hung = asyncio.create_task(world.call_model(REF, 1000))
     await wait_for_view(world, lambda view: view.long_call)
     await world.call_api("restart_model", REF)
-    await old._wait_until(lambda: old._handling == "forward")
-    assert await old.call(6) == "first"
-    with pytest.raises(CallFailed, match="the replica died"):
-        await asyncio.wait_for(hung, 2)
+    calls = []
+    for _ in range(20):
+        calls.append(asyncio.create_task(world.call_model(REF, 0.8)))
+        await asyncio.sleep(0.5)
+    assert await asyncio.gather(*calls) == ["first"] * 20
+    assert str(hung.exception()) == "the replica died: killed"
 
 
 @with_deployed_model
-async def test_released_request_does_not_delay_an_unload(world):
-    """The gateway repeats an admission until a replica accepts, and Ray may deliver its calls in any order."""
+async def test_hottest_model_serves_its_queue_and_keeps_its_gpu_for_a_turn(world):
+    """Every other model is overdue, and would take the GPU as soon as this one is ready."""
+    await world.call_api("update_policy", {"turn_after_s": 0.5, "suspend_ram_gb": 1000})
+    release = world.replicas[0].release
+    refs = [REF, *(ModelRef(f"m{index}", "default", "user") for index in range(7))]
+    for ref in refs[1:]:
+        await world.call_api("deploy_release", ref, "user", replace(release, id=ref.family))
 
-    def admit_request(request_id):
-        return asyncio.create_task(world.service.admit_request(str(REF), b"", request_id, True, "", True))
+    async def call_repeatedly(ref):
+        for _ in range(60):
+            await world.call_model(ref, 0.05)
 
-    await world.service.release_request(str(REF), "reordered")
-    await admit_request("reordered")
-    await admit_request("repeated")
-    await wait_for_view(world, lambda view: world.applications[REF].routed)
-    await world.call_api("pause_model", REF, unload=True)
-    repeated = admit_request("repeated")
-    await asyncio.sleep(1)
-    await world.service.release_request(str(REF), "repeated")
-    await asyncio.wait_for(wait_for_view(world, lambda view: not view.pausing), 5)
-    await repeated
+    await asyncio.gather(*map(call_repeatedly, refs))
+    events = [event for event in world.controller.events.events if event.model == str(REF)]
+    turns = [(a, b.time - a.time) for a, b in itertools.pairwise(events) if (a.kind, b.kind) == ("resumed", "paused")]
+    assert turns
+    for event, turn_s in turns:
+        assert turn_s >= max(float(event.text.split()[-2]) / 1000 - 0.001, 0.25)
+
+
+@with_deployed_model
+async def test_replica_whose_replacement_fails_does_not_stay_running(world):
+    world.is_index_down = True
+    world.replicas[0].lifecycle.handle_event(FaultDetected(ReplicaError(ErrorKind.NEEDS_RESTART, "a thread is stuck")))
+    with pytest.raises(CallFailed, match="no index"):
+        await world.call_model(REF, 0)
+    world.is_index_down = False
+    assert await world.call_model(REF, 0) == "first"
+
+
+@with_deployed_model
+async def test_failed_checkpoint_is_not_tried_again_for_that_version(world):
+    world.checkpoint_failure_rate = 1
+    for _ in range(3):
+        await world.call_api("pause_model", REF)
+        await wait_for_view(world, lambda view: not view.pausing)
+        await asyncio.sleep(2)
+        world.restart_controller()
+        assert await world.call_model(REF, 0) == "first"
+    assert world.counts["failed checkpoints"] == 1
+
+
+@with_deployed_model
+async def test_routes_return_after_the_router_restarts(world):
+    world.router.forget_routes()
+    assert await asyncio.wait_for(world.call_model(REF, 0), 3) == "first"
 
 
 @with_deployed_model
@@ -177,13 +194,11 @@ async def test_model_grows_while_a_replaced_replica_has_a_long_call(world):
 
 
 @with_deployed_model
-async def test_replica_that_retires_with_an_abandoned_call_is_ended_at_once(world):
-    (replica,) = world.replicas
-    call = asyncio.create_task(world.call_model(REF, 1000))
+async def test_call_with_a_connected_caller_is_never_taken_for_abandoned(world):
+    call = asyncio.create_task(world.call_model(REF, 100))
     await wait_for_view(world, lambda view: view.long_call)
     await world.call_api("pause_model", REF, unload=True)
-    await asyncio.sleep(10)
-    status = replace(world.controller.replicas.list_replicas()[0].status, state=ReplicaState.RETIRED, in_flight=0)
-    world.controller.record_status(replace(status, sequence=10**6))
-    await asyncio.sleep(2)
-    assert (replica.is_alive, type(call.exception())) == (False, CallFailed)
+    (replica,) = world.replicas
+    create_status = replica._channel._create_status
+    replica._channel._create_status = lambda: (replace(create_status()[0], in_flight=0), True)
+    assert await call == "first"

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import random
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -17,12 +18,11 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from support.simulation.clock import VirtualTimeLoop
 from support.simulation.replica import CallFailed
-from support.simulation.world import World
+from support.simulation.world import ServeRestarting, World
 
 from cortexgrid_nb import Conflict, ModelRequirements, NotFound, ServiceError, ServingPhase
 from cortexgrid_nb.placement.snapshot import Policy
 from cortexgrid_nb.records import ModelRef
-from cortexgrid_nb.runtime.messages import ReplicaState
 from cortexgrid_nb.store.documents import Release
 
 REFS = [ModelRef(f"m{index}", "default", "user") for index in range(6)]
@@ -30,6 +30,7 @@ POLICY = Policy(idle_after_s=1, turn_after_s=4, drain_timeout_s=8, suspend_ram_g
 OPERATION_COUNT = 400
 WAIT_LIMIT_S = 300
 HANG_S = 1e9
+INJECTED_START_FAILURES = "ValueError|died 3 times while loading|a call to run has run|out of memory|pause\\(force=True"
 
 
 class Simulation:
@@ -39,14 +40,18 @@ class Simulation:
         self.counts, self.tasks = self.world.counts, set()
         self.is_deployed = dict.fromkeys(REFS, False)
         """None while a deploy or an undeploy of that model has an unknown outcome."""
+        self.undeployed_at, self.forced_at = dict.fromkeys(REFS, 0), dict.fromkeys(REFS, 0)
+        """When each model was last known not to be deployed, and when a command last allowed its calls to fail."""
         self.existence_locks = {ref: asyncio.Lock() for ref in REFS}
 
     async def run(self):
         await self.world.call_api("update_policy", vars(POLICY))
+        for ref in REFS:
+            await self.run_operation(self.deploy, ref)
         self.world.checkpoint_failure_rate = 0.15
-        operations = {self.call: 30, self.deploy: 12, self.scale: 3, self.pause: 4, self.undeploy: 2, self.hang: 2}
+        operations = {self.call: 45, self.deploy: 12, self.scale: 3, self.pause: 4, self.undeploy: 1, self.hang: 2}
         operations |= {self.crash: 2, self.restart_controller: 1, self.restart: 1, self.roll_back: 1}
-        operations |= {self.hold_memory: 1, self.run_ray_work: 1, self.stop_store: 0.5}
+        operations |= {self.hold_memory: 1, self.run_ray_work: 1, self.stop_store: 0.5, self.restart_router: 0.5}
         for operation in self.rng.choices(list(operations), list(operations.values()), k=OPERATION_COUNT):
             self.counts[operation.__name__] += 1
             self.tasks.add(asyncio.create_task(self.run_operation(operation, self.rng.choice(REFS))))
@@ -73,7 +78,7 @@ class Simulation:
         lines = [f"{event.time - view.now:.1f} {event.model} {event.text}" for event in view.events[-25:]]
         lines += [f"{name}: {model.phase}, {model.message}" for name, model in view.models.items()]
         lines += [
-            f"{r.spec.ref} {r.id} {r.serve_state} {r.state} {r.target and r.target.mode}" for r in self.world.replicas
+            f"{r.spec.ref} {r.id} {r.state} {r.lifecycle.machine.target}" for r in self.world.replicas
         ]
         return "\n".join(lines)
 
@@ -93,9 +98,9 @@ class Simulation:
     async def deploy(self, ref):
         release = self.create_release()
         async with self.existence_locks[ref]:
-            self.is_deployed[ref] = self.is_deployed[ref] or None
+            was_deployed = self.is_deployed[ref] = self.is_deployed[ref] or None
             await self.world.call_api("deploy_release", ref, "user", release, self.rng.choice([1, 1, 1, 2]))
-            self.is_deployed[ref] = True
+            self.is_deployed[ref], self.undeployed_at[ref] = True, self.undeployed_at[ref] if was_deployed else self.world.now()
         if release.config.get("fault") == "hang" or self.rng.random() < 0.2:
             await asyncio.sleep(self.rng.uniform(0, 30 if release.config else 2))
             await self.cancel(ref, release)
@@ -105,25 +110,42 @@ class Simulation:
     async def cancel(self, ref, release):
         self.counts["cancel"] += 1
         async with self.existence_locks[ref]:
+            was_deployed, self.is_deployed[ref] = self.is_deployed[ref], None
             while True:
                 with contextlib.suppress(ServiceError):
                     await self.world.call_api("cancel_release", ref, release.id)
                     break
                 await asyncio.sleep(1)
             view = await self.wait_for_view(ref, lambda view: True)
-            if view is None or view.phase is ServingPhase.DELETING:
-                self.is_deployed[ref] = False
+            self.is_deployed[ref] = was_deployed if view and view.phase is not ServingPhase.DELETING else False
 
     async def undeploy(self, ref):
         async with self.existence_locks[ref]:
             self.is_deployed[ref] = None
-            await self.world.call_api("undeploy_model", ref, self.rng.random() < 0.3)
+            await self.world.call_api("undeploy_model", ref, self.choose_force(ref, 0.3))
             self.is_deployed[ref] = False
         await self.wait_for_view(ref, lambda view: view.phase is not ServingPhase.DELETING)
 
     async def call(self, ref):
-        await self.world.call_model(ref, self.rng.choice([0.01, 0.01, 0.3, 3]))
+        started_at = self.world.now()
+        try:
+            await self.world.call_model(ref, self.rng.choice([0.01, 0.01, 0.3, 3]))
+        except CallFailed as error:
+            assert self.has_injected_cause(str(error), ref, started_at), f"{ref}: {error}\n{await self.describe_grid()}"
+            raise
         self.counts["responses"] += 1
+
+    def has_injected_cause(self, message, ref, started_at):
+        if message.startswith("404"):
+            return not self.is_deployed[ref] or self.undeployed_at[ref] >= started_at
+        if message.startswith("503"):
+            return re.search(INJECTED_START_FAILURES, message)
+        return message.endswith("crash") or (message.endswith("killed") and self.forced_at[ref] > started_at - 5)
+
+    def choose_force(self, ref, probability):
+        if is_forced := self.rng.random() < probability:
+            self.forced_at[ref] = self.world.now()
+        return is_forced
 
     async def hang(self, ref):
         task = asyncio.create_task(self.world.call_model(ref, HANG_S))
@@ -133,23 +155,27 @@ class Simulation:
         await self.world.call_api("scale_model", ref, self.rng.randint(1, 3))
 
     async def pause(self, ref):
-        await self.world.call_api("pause_model", ref, unload=self.rng.random() < 0.3, force=self.rng.random() < 0.1)
+        await self.world.call_api("pause_model", ref, unload=self.rng.random() < 0.3, force=self.choose_force(ref, 0.1))
         await self.wait_for_view(ref, lambda view: not view.pausing)
 
     async def restart(self, ref):
         view = await self.wait_for_view(ref, lambda view: True)
         if view and view.release:  # a first deploy that hangs would hang again, with nobody to cancel it
             await self.world.call_api("restart_model", ref)
+            self.forced_at[ref] = self.world.now()
 
     async def roll_back(self, ref):
         await self.world.call_api("roll_back_model", ref, f"rollback-{self.rng.random()}")
 
     async def crash(self, ref):
         for replica in [replica for replica in self.world.replicas if replica.spec.ref == ref][:1]:
-            replica.exit()
+            replica.exit("crash")
 
     async def restart_controller(self, _):
         self.world.restart_controller()
+
+    async def restart_router(self, _):
+        self.world.router.forget_routes()
 
     def choose_gpu(self):
         node = self.rng.choice(list(self.world.nodes.values()))
@@ -207,7 +233,7 @@ class UnexpectedErrors(logging.Handler):
         self.errors = []
 
     def emit(self, record):
-        if not (record.exc_info and isinstance(record.exc_info[1], ServiceError | RuntimeError)):
+        if not (record.exc_info and isinstance(record.exc_info[1], ServiceError | ServeRestarting)):
             self.errors.append(logging.Formatter().format(record))
 
 
@@ -229,9 +255,9 @@ def test_no_overcommit_orphan_lost_record_or_endless_wait():
     printed = subprocess.check_output([sys.executable, __file__, "6"], env=os.environ | {"PYTHONHASHSEED": "0"})
     counts = sum((Counter(json.loads(line)["counts"]) for line in printed.splitlines()), Counter())
     covered = ["deploy", "cancel", "scale", "undeploy", "hang", "crash", "restart_controller", "hold_memory"]
-    covered += [ReplicaState.SUSPENDED, ReplicaState.READY, "failed checkpoints", "final responses"]
+    covered += ["suspended", "resumed", "restart_router", "failed checkpoints", "final responses"]
     assert {name: counts[name] for name in covered if counts[name] < 5} == {}
-    assert counts["responses"] > counts["call"] / 3
+    assert counts["responses"] > counts["call"] / 2
 
 
 if __name__ == "__main__":

@@ -60,7 +60,8 @@ class KeysTab:
         self.box = widgets.VBox([self._table, create_row(self._dropdown, self._revoke_button, rotate), hint])
 
     def load_contents(self, _: Any = None) -> None:
-        keys = Records(key for key in self._deployment.grid.list_keys() if key.matches_model(self._deployment.ref))
+        view, all_keys = self._deployment.get_view(), self._deployment.grid.list_keys()
+        keys = Records(key for key in all_keys if view and key.matches_model(view.ref, view.owner))
         self._table.value = render("deployment.keys", keys)
         self._dropdown.options = [key.name for key in keys]
         self._dropdown.index = 0 if keys else None

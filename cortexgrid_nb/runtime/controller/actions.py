@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from cortexgrid_nb.placement.snapshot import ResourceAssignment
-from cortexgrid_nb.runtime.controller.state import Goal, InstanceState, Replica
+from cortexgrid_nb.runtime.controller.state import Goal, InstancePhase, Replica
 from cortexgrid_nb.runtime.messages import ReplicaError
 from cortexgrid_nb.store.documents import Release
 
@@ -30,7 +30,7 @@ class PromoteInstance:
 class Transition:
     """Of the current instance."""
 
-    state: InstanceState
+    state: InstancePhase
     event_kind: str = ""
     reason: str = ""
 
@@ -39,10 +39,27 @@ class Transition:
 class DropInstance:
     """Terminate the replicas of the current instance."""
 
+    event_kind: str = ""
+    reason: str = ""
+
 
 @dataclass(frozen=True)
-class AddRoute:
-    pass
+class AdoptReplicas:
+    """Make terminating replicas, which an earlier controller has started, the current instance."""
+
+    release: Release
+    replicas: tuple[Replica, ...]
+    state: InstancePhase
+
+
+@dataclass(frozen=True)
+class SetQueuedCount:
+    count: int
+
+
+@dataclass(frozen=True)
+class ClearFailures:
+    """A user has asked for another attempt."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +103,11 @@ class FailRelease:
 
 
 @dataclass(frozen=True)
+class ForbidSuspension:
+    """A checkpoint of the served release has failed."""
+
+
+@dataclass(frozen=True)
 class BackOff:
     """Count one more failure, and delay the next start accordingly."""
 
@@ -111,7 +133,10 @@ type Action = (
     | PromoteInstance
     | Transition
     | DropInstance
-    | AddRoute
+    | AdoptReplicas
+    | SetQueuedCount
+    | ClearFailures
+    | ForbidSuspension
     | AddReplicas
     | RemoveReplicas
     | KillReplica

@@ -13,11 +13,10 @@ from cortexgrid_nb.protocol.schemas import NodeDisk
 from cortexgrid_nb.records import ModelRef
 from cortexgrid_nb.runtime.controller.api import BaseAPI
 from cortexgrid_nb.runtime.controller.controller import Controller
-from cortexgrid_nb.runtime.controller.reports import request_reports
+from cortexgrid_nb.runtime.controller.reports import KEY_UPDATE_TIMEOUT_S, request_reports
 from cortexgrid_nb.runtime.controller.state import DeploymentState, Goal
 from cortexgrid_nb.store.keys import NamedKey, get_named_key_path
 
-KEY_UPDATE_TIMEOUT_S = 30
 REPORT_TIMEOUT_S = 1
 DISK_TIMEOUT_S = 80
 
@@ -94,7 +93,7 @@ class AdministrationAPI(BaseAPI):
         return dict(sorted(disks.items()))
 
     def _list_matching_states(self, key: NamedKey) -> list[DeploymentState]:
-        return [state for state in self._states.values() if key.matches_model(state.record.ref)]
+        return [state for state in self._states.values() if key.matches_model(state.record.ref, state.record.owner)]
 
     async def _confirm_revocation(self, states: Iterable[DeploymentState]) -> None:
         if names := await request_reports(self._controller, states, KEY_UPDATE_TIMEOUT_S):

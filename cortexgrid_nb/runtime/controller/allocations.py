@@ -6,12 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from cortexgrid_nb.placement.fit import count_gpus, explain_infeasible
-from cortexgrid_nb.placement.snapshot import Allocation, Node, PendingModel, ResourceAssignment, RunningModel
+from cortexgrid_nb.placement.snapshot import Allocation, Node, PendingModel, Policy, ResourceAssignment, RunningModel
 from cortexgrid_nb.records import ModelRequirements
-from cortexgrid_nb.runtime.controller.state import DeploymentState, Instance, InstanceState, Replica
+from cortexgrid_nb.runtime.controller.state import DeploymentState, Instance, InstancePhase, Replica
 from cortexgrid_nb.store.documents import Release
 
 DEFAULT_START_DURATION_S = 10.0
+SWAP_COSTS_PER_TURN = 4
+"""A busy model keeps its GPU for this many times what a swap costs, so that swaps take a small share of the time."""
+MIN_TURN_S = 0.25
 RESUME_S_PER_GIB = 0.2
 """The estimate for a model that has not been resumed yet."""
 
@@ -25,7 +28,7 @@ def iterate_allocations(
     state: DeploymentState, now: float, turn_after_s: float
 ) -> Iterator[tuple[Allocation, Replica | None]]:
     """Yield each allocation with its replica, which is None until it has reported."""
-    is_stable = state.is_in(InstanceState.RUNNING) and not state.incoming
+    is_stable = state.is_in(InstancePhase.RUNNING) and not state.incoming
     for instance in state.instances:
         for index, replica in enumerate(instance.replicas):
             call = replica.find_long_call(now)
@@ -34,8 +37,8 @@ def iterate_allocations(
                 instance is state.incoming and not state.record.pinned and bool(call and call.age_s > turn_after_s)
             )
             yield from _allocate_replica(state, replica, now, extra=index > 0 and is_stable, is_stuck=is_stuck)
-        for assignment in instance.unbound:
-            yield Allocation(assignment, state.name), None
+        for spec in instance.unbound:
+            yield Allocation(spec.assignment, state.name), None
     for replica in state.terminating:
         yield from _allocate_replica(state, replica, now)
 
@@ -76,26 +79,29 @@ def get_requirements(state: DeploymentState, release: Release, nodes: Sequence[N
     return requirements
 
 
-def describe_running(state: DeploymentState, now: float, *, can_suspend: bool) -> RunningModel:
+def describe_running(state: DeploymentState, now: float, policy: Policy, *, can_suspend: bool) -> RunningModel:
     current = state.current
     statuses = [replica.status for replica in (current.replicas if current else ())]
     is_switching = state.record.candidate is not None and state.can_update_in_place
-    is_stable = state.is_in(InstanceState.RUNNING) and not state.incoming and not is_switching
+    is_stable = state.is_in(InstancePhase.RUNNING) and not state.incoming and not is_switching
     missing_count = 0
     is_shrinking = any(not replica.is_stalled(now) for replica in state.terminating)
     if current and is_stable and not (current.unbound or is_shrinking) and now >= state.retry_at:
         missing_count = max(state.record.num_replicas - current.replica_count, 0)
     has_long_call = any(status.long_call for status in statuses)
+    cost_s = estimate_resume_duration(state, current) if current and can_suspend else estimate_start_duration(state)
+    in_flight = sum(status.in_flight for status in statuses) + state.queued_count or int(has_long_call)
+    is_busy = in_flight or now - state.last_used < policy.idle_after_s
+    turn_s = max(min(SWAP_COSTS_PER_TURN * cost_s, policy.turn_after_s), cost_s, MIN_TURN_S)
+    is_in_turn = current is not None and is_busy and now < current.state_since + turn_s
     return RunningModel(
         last_used=state.last_used,
-        in_flight=sum(status.in_flight for status in statuses) + len(state.forwarded_requests) or int(has_long_call),
+        in_flight=in_flight,
         pinned=state.record.pinned,
-        protected=not is_stable or bool(state.queued_requests),
+        protected=not is_stable or bool(state.queued_count or is_in_turn),
         missing_replicas=missing_count,
         has_long_call=has_long_call or any(replica.is_silent(now) for replica in state.replicas),
-        resume_cost_s=estimate_resume_duration(state, current)
-        if current and can_suspend
-        else estimate_start_duration(state),
+        resume_cost_s=cost_s,
     )
 
 
@@ -107,7 +113,7 @@ def describe_pending(state: DeploymentState, release: Release, nodes: Sequence[N
         state.get_target_replica_count(release),
     )
     current = state.current
-    if current and state.is_in(InstanceState.SUSPENDED) and state.can_update_in_place and current.replicas:
+    if current and state.is_in(InstancePhase.SUSPENDED) and state.can_update_in_place and current.replicas:
         replica = current.replicas[0]
         if replica.assignment and any(node.id == replica.assignment.node for node in nodes):
             gpus_only = replace(get_measured_assignment(replica, replica.assignment), cpus=0, ram_mib=0)

@@ -15,6 +15,7 @@ from cortexgrid_nb.protocol.schemas import ControllerInfo, GridCheck, GridView, 
 from cortexgrid_nb.records import ModelRef, ServingPhase
 from cortexgrid_nb.runtime.controller import actions, dependencies, record_edits
 from cortexgrid_nb.runtime.controller.controller import Controller
+from cortexgrid_nb.runtime.controller.reports import KEY_UPDATE_TIMEOUT_S, request_reports
 from cortexgrid_nb.runtime.controller.state import DeploymentState, Goal
 from cortexgrid_nb.runtime.controller.views import create_model_view, describe_phase
 from cortexgrid_nb.store.documents import POLICY_KEY, DeploymentRecord, Release, check_owner, get_record_key
@@ -111,11 +112,11 @@ class ControllerAPI(BaseAPI):
                 raise Conflict(f"{ref} is still being undeployed; end its calls with undeploy(force=True)")
             await self._events.wait_for_change(1)
         state = existing or DeploymentState(DeploymentRecord(ref, owner, generate_key()))
-        self._states[state.name] = state
+        self._states[state.name], previous_owner = state, state.record.owner
 
         def edit(record: DeploymentRecord) -> DeploymentRecord:
             check_owner(ref, record.owner, owner, force)
-            record = replace(record, owner=owner)
+            record = record_edits.add_environment(replace(record, owner=owner), release, environment)
             return record_edits.propose_release(record, release, num_replicas, pinned, is_failed=state.is_failed)
 
         try:
@@ -123,8 +124,9 @@ class ControllerAPI(BaseAPI):
         finally:
             if state.newest_release is None and state.record.failure is None:
                 self._apply(state, actions.SetGoal(Goal.DELETE))
-        state.environment, state.restart_reason, state.retry_at = environment, "", 0
-        state.outage = (0, "")
+        self._apply(state, actions.ClearFailures())
+        if state.record.owner != previous_owner:  # other keys open it now
+            await request_reports(self._controller, [state], KEY_UPDATE_TIMEOUT_S)
         if state.record.candidate and state.goal is not Goal.RUN:
             self._apply(state, actions.SetGoal(Goal.NONE))
         return (state.newest_release or release).id
@@ -180,7 +182,6 @@ class ControllerAPI(BaseAPI):
                 raise Conflict(f"{ref} is still deploying; wait for it, or cancel that with pause(force=True)")
             error = "the deploy was cancelled by pause(force=True)"
             await self._edit_record(state, lambda record: record_edits.fail_release(record, candidate, error))
-        state.pause_reason = "paused by request"
         self._apply(state, actions.SetGoal(Goal.UNLOAD if unload else Goal.SUSPEND, force))
 
     async def resume_model(self, ref: ModelRef) -> None:
@@ -188,7 +189,7 @@ class ControllerAPI(BaseAPI):
         if state.is_failed and (failure := state.record.failure):
             candidate = None if state.record.release else failure.release
             await self._edit_record(state, lambda record: replace(record, failure=None, candidate=candidate))
-        state.retry_at, state.outage = 0, (0, "")
+        self._apply(state, actions.ClearFailures())
         self._apply(state, actions.SetGoal(Goal.RUN))
 
     async def restart_model(self, ref: ModelRef) -> None:

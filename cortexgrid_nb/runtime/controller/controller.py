@@ -12,12 +12,13 @@ from cortexgrid_nb.runtime.backend import AsyncStore, Clock, ServeBackend
 from cortexgrid_nb.runtime.controller.event_log import EventLog
 from cortexgrid_nb.runtime.controller.leases import LeaseManager
 from cortexgrid_nb.runtime.controller.nodes import NodeTracker
-from cortexgrid_nb.runtime.controller.recovery import adopt_replicas
+from cortexgrid_nb.runtime.controller.recovery import select_replicas_to_adopt
 from cortexgrid_nb.runtime.controller.replicas import ReplicaTracker
+from cortexgrid_nb.runtime.controller.routes import RouteSynchronizer
 from cortexgrid_nb.runtime.controller.scheduler import Scheduler
-from cortexgrid_nb.runtime.controller.state import DeploymentState, Goal, InstanceState
-from cortexgrid_nb.runtime.controller.sync import BACKEND_TIMEOUT_S, Synchronizer
-from cortexgrid_nb.runtime.controller.tasks import TaskSet
+from cortexgrid_nb.runtime.controller.state import DeploymentState, Goal, InstancePhase
+from cortexgrid_nb.runtime.controller.sync import Synchronizer
+from cortexgrid_nb.runtime.controller.tasks import BACKEND_TIMEOUT_S, TaskSet
 from cortexgrid_nb.runtime.messages import ReplicaStatus
 from cortexgrid_nb.store.documents import CREDENTIAL_KEY, DEPLOYMENTS, POLICY_KEY, DeploymentRecord
 from cortexgrid_nb.store.keys import NAMED_KEYS, NamedKey
@@ -43,7 +44,11 @@ class Controller:
         self.nodes = NodeTracker(clock, self._leases)
         self.replicas = ReplicaTracker(clock, self.events, self.nodes)
         self.scheduler = Scheduler(self.states, clock, self.events, self.nodes, self._leases)
-        self._synchronizer = Synchronizer(backend, store, clock, self.events, self._tasks, self.replicas.remove_replica)
+        states, events, tasks = self.states, self.events, self._tasks
+        self._synchronizer = Synchronizer(states, backend, store, clock, events, tasks, self.replicas.remove_replica)
+        self._routes = RouteSynchronizer(states, backend, clock, events, tasks, self.replicas)
+        self._reported_app_names: set[str] | None = set()
+        """Until the controller has recovered."""
 
     async def load_documents(self) -> None:
         """Raises ServiceError if the store is unusable. A damaged document affects only what it describes."""
@@ -76,30 +81,33 @@ class Controller:
         while (elapsed_s := self.clock.now() - started_at) < RECOVERY_TIMEOUT_S:
             self._watch_nodes()
             is_early = elapsed_s < STARTING_REPLICA_TIMEOUT_S
-            expected_ids = {i for s in applications.values() for i in (s.all_replicas if is_early else s.live_replicas)}
-            missing_ids = expected_ids - {replica.id for replica in self.replicas.list_replicas()}
+            expected_names = {name for name, status in applications.items() if is_early or status.is_running}
             have_nodes_reported = self.nodes.reports.keys() >= set(self.nodes.gpu_node_ids)
-            if have_nodes_reported and all(map(self.replicas.has_exited, missing_ids)):
+            if have_nodes_reported and expected_names <= (self._reported_app_names or set()):
                 break
             await self.events.wait_for_change(ACTIVE_ROUND_INTERVAL_S)
-        for ref, status in applications.items():
-            state = self._get_or_create_orphan(ref)
-            state.application.exists = True
-            adopt_replicas(state, status.live_replicas, self.clock.now())
+        self._reported_app_names = None
+        self._synchronizer.app_names.update(applications)
+        live_names = {name for name, status in applications.items() if not status.is_deleting}
+        for state in self.states.values():
+            if state.goal is not Goal.DELETE and (action := select_replicas_to_adopt(state, live_names)):
+                self.scheduler.executor.apply_action(state, action)
         self._tasks.start("control loop", self._run_control_loop)
 
     def stop(self) -> None:
         self._tasks.cancel_all()
 
     def record_status(self, status: ReplicaStatus) -> None:
+        if self._reported_app_names is not None:
+            self._reported_app_names.add(status.spec.app_name)
         if not self.replicas.has_exited(status.id):  # a report can arrive after its sender has died
             self.replicas.record_status(self._get_or_create_orphan(status.spec.ref), status)
 
     def _get_or_create_orphan(self, ref: ModelRef) -> DeploymentState:
-        """An application or a replica that has no record is deleted like an undeployed model."""
+        """A replica that has no record is deleted like an undeployed model."""
         if str(ref) not in self.states:
             state = self.states[str(ref)] = DeploymentState(DeploymentRecord(ref, "", secrets.token_urlsafe(32)))
-            state.goal, state.application.exists = Goal.DELETE, True
+            state.goal = Goal.DELETE
         return self.states[str(ref)]
 
     async def _run_control_loop(self) -> None:
@@ -112,8 +120,8 @@ class Controller:
     async def _run_rounds(self) -> None:
         while True:
             self.scheduler.run_round()
-            for state in self.states.values():
-                self._synchronizer.sync_deployment(state)
+            self._routes.sync_routes()
+            self._synchronizer.sync_deployments()
             self._watch_nodes()
             is_active = any(map(self._is_changing, self.states.values()))
             await self.events.wait_for_change(ACTIVE_ROUND_INTERVAL_S if is_active else IDLE_ROUND_INTERVAL_S)
@@ -121,9 +129,7 @@ class Controller:
     @staticmethod
     def _is_changing(state: DeploymentState) -> bool:
         """Whether the passing of time alone can soon change what the deployment needs."""
-        current = state.current
-        is_steady = current is None or (current.routed and state.is_in(InstanceState.RUNNING, InstanceState.SUSPENDED))
-        return state.pending_since is not None or not is_steady
+        return state.pending_since is not None or state.is_in(InstancePhase.SUSPENDING) or bool(state.terminating)
 
     async def _poll_nodes(self) -> None:
         while True:
@@ -138,10 +144,10 @@ class Controller:
         self.nodes.observe_resources(readings, self.replicas.list_replicas(), read_at)
         for state in self.states.values():
             for replica in state.replicas:
-                if replica.status.node not in self.nodes.nodes and replica.started_at < read_at:
+                if replica.node not in self.nodes.nodes and replica.started_at < read_at:
                     self.replicas.remove_replica(state, replica)
             for instance in state.instances:
-                if any(assignment.node not in self.nodes.nodes for assignment in instance.unbound):
+                if any(spec.assignment.node not in self.nodes.nodes for spec in instance.unbound):
                     instance.unbound_since = -float("inf")
         if before != self._get_node_fingerprint():
             self.events.notify_change()
@@ -150,7 +156,7 @@ class Controller:
         return self.nodes.nodes, list(self.nodes.iterate_external_allocations()), list(self.nodes.reports)
 
     def _watch_nodes(self) -> None:
-        hosting = {replica.status.node for replica in self.replicas.list_replicas()} & self.nodes.nodes.keys()
+        hosting = {replica.node for replica in self.replicas.list_replicas()} & self.nodes.nodes.keys()
         for node_id in (*self.nodes.gpu_node_ids, *hosting):
             self._tasks.start(("monitor", node_id), self._watch_node, node_id)
 
@@ -165,7 +171,7 @@ class Controller:
                 replica.node_report_count += 1
             for state in self.states.values() if report.exited else ():
                 for replica in state.replicas:
-                    if replica.status.node == node_id and replica.status.process in report.exited:
+                    if replica.node == node_id and replica.status.process in report.exited:
                         if output := report.final_output.get(replica.status.process):
                             self.replicas.record_final_output(state, replica, output)
                         self.replicas.remove_replica(state, replica)
@@ -177,8 +183,4 @@ class Controller:
         while True:
             await self.clock.sleep(ORPHAN_SWEEP_INTERVAL_S)
             async with self.clock.timeout(BACKEND_TIMEOUT_S):
-                applications = await self.backend.list_applications()
-            for ref in applications:
-                state = self._get_or_create_orphan(ref)
-                if not state.instances:
-                    state.application.exists = True
+                self._synchronizer.app_names.update(await self.backend.list_applications())

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
 import uuid
 from collections import deque
 from collections.abc import Mapping
@@ -11,29 +9,12 @@ from dataclasses import replace
 
 from cortexgrid_nb.placement.snapshot import ResourceAssignment
 from cortexgrid_nb.protocol.schemas import AllocationInterval, Event
-from cortexgrid_nb.runtime.backend import Clock
+from cortexgrid_nb.runtime.backend import Clock, Signal
 from cortexgrid_nb.runtime.controller.history import HistoryRecorder
 from cortexgrid_nb.store.store import Store
 
 MAX_EVENTS = 500
 MAX_INTERVALS = 1000
-
-
-class Signal:
-    """Wakes every task that is waiting at the time."""
-
-    def __init__(self, clock: Clock) -> None:
-        self._clock, self._event = clock, asyncio.Event()
-
-    def notify(self) -> None:
-        self._event.set()
-        self._event = asyncio.Event()
-
-    async def wait(self, timeout_s: float) -> None:
-        event = self._event
-        with contextlib.suppress(TimeoutError):
-            async with self._clock.timeout(timeout_s):
-                await event.wait()
 
 
 class EventLog:

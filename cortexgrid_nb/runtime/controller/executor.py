@@ -2,23 +2,34 @@
 
 from __future__ import annotations
 
-import uuid
-from collections.abc import Callable
+import secrets
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import assert_never
 
+from cortexgrid_nb.placement.snapshot import ResourceAssignment
 from cortexgrid_nb.records import format_gib
 from cortexgrid_nb.runtime.backend import Clock
 from cortexgrid_nb.runtime.controller import actions, record_edits
 from cortexgrid_nb.runtime.controller.event_log import EventLog
 from cortexgrid_nb.runtime.controller.nodes import NodeTracker
-from cortexgrid_nb.runtime.controller.state import DeploymentState, Goal, Instance, InstanceState, Replica
-from cortexgrid_nb.runtime.messages import ErrorKind, ReplicaSpec
+from cortexgrid_nb.runtime.controller.state import DeploymentState, Goal, Instance, InstancePhase, Replica
+from cortexgrid_nb.runtime.messages import DEMAND_INTERVAL_S, ErrorKind, Outage, ReplicaSpec
 
 START_RETRY_DELAY_S = 1.0
 """Long enough for the next reading of GPU memory."""
 MAX_BACKOFF_S = 60
 STABLE_AFTER_S = 120
 """A failure this long after the previous back-off is counted as a first one."""
+QUEUED_COUNT_TTL_S = 5 * DEMAND_INTERVAL_S
+"""The count expires, in case the gateway has exited."""
+
+
+def _create_specs(
+    state: DeploymentState, instance_id: str, assignments: Iterable[ResourceAssignment]
+) -> list[ReplicaSpec]:
+    ref = state.record.ref
+    return [ReplicaSpec(id=secrets.token_hex(8), instance_id=instance_id, ref=ref, assignment=a) for a in assignments]
 
 
 class Executor:
@@ -38,21 +49,28 @@ class Executor:
                 assert incoming is not None
                 self._terminate_replicas(state, current.replicas if current else [], now)
                 state.start_duration_s = now - incoming.state_since
-                incoming.transition(InstanceState.ACTIVATING, now)
                 state.current, state.incoming = incoming, None
                 state.record = record_edits.commit_release(state.record, incoming.release)
+                self._transition_instance(state, incoming, actions.Transition(InstancePhase.RUNNING), now)
             case actions.Transition():
                 assert current is not None
                 self._transition_instance(state, current, action, now)
             case actions.DropInstance():
                 state.current = None
+                self._record_pause(state, action.event_kind, action.reason)
                 self._terminate_replicas(state, current.replicas if current else [], now)
-            case actions.AddRoute():
-                assert current is not None
-                current.routed = True
+            case actions.AdoptReplicas():
+                self._adopt_replicas(state, action, now)
+            case actions.SetQueuedCount():
+                state.queued_count, state.queued_until = action.count, now + QUEUED_COUNT_TTL_S
+                state.last_used = now
+            case actions.ClearFailures():
+                state.restart_reason, state.retry_at, state.start_error = "", 0, ""
+            case actions.ForbidSuspension():
+                state.record = replace(state.record, cannot_suspend=True)
             case actions.AddReplicas():
                 assert current is not None
-                current.unbound, current.unbound_since = list(action.assignments), now
+                current.unbound, current.unbound_since = _create_specs(state, current.id, action.assignments), now
                 self._events.record_event(state.name, "scaled", f"growing to {current.replica_count} replicas")
             case actions.RemoveReplicas():
                 self._remove_replicas(state, action, now)
@@ -72,6 +90,8 @@ class Executor:
                 self._back_off(state, action, now)
             case actions.SetGoal():
                 state.goal = action.goal if state.goal is not Goal.DELETE else Goal.DELETE
+                if action.goal in (Goal.SUSPEND, Goal.UNLOAD):
+                    state.pause_reason = "paused by request"
                 for replica in state.replicas:
                     if action.force or (replica not in state.terminating and action.goal is Goal.NONE):
                         replica.grace_period_s = 0 if action.force else None
@@ -87,24 +107,27 @@ class Executor:
         if text:
             self._events.record_event(state.name, kind, text)
 
+    def _record_pause(self, state: DeploymentState, kind: str, reason: str) -> None:
+        self._record_event(state, kind, reason)
+        if reason and state.goal not in (Goal.SUSPEND, Goal.UNLOAD):
+            state.pause_reason = reason
+
+    @staticmethod
+    def _adopt_replicas(state: DeploymentState, action: actions.AdoptReplicas, now: float) -> None:
+        for replica in action.replicas:
+            state.terminating.remove(replica)
+            replica.draining_since, replica.holds_gpu = None, action.state is not InstancePhase.SUSPENDED
+        instance_id = action.replicas[0].status.spec.instance_id
+        state.current = Instance(instance_id, action.release, action.state, now, list(action.replicas))
+        state.record = record_edits.commit_release(state.record, action.release)
+
     def _start_instance(self, state: DeploymentState, action: actions.StartInstance, now: float) -> None:
-        first, current = action.assignments[0], state.current
-        spec = ReplicaSpec(
-            id=uuid.uuid4().hex, ref=state.record.ref, node=first.node, cpus=first.cpus, ram_mib=first.ram_mib
-        )
-        state.outage = (0, "")
-        state.incoming = Instance(
-            spec,
-            action.release,
-            InstanceState.STARTING,
-            now,
-            unbound=list(action.assignments),
-            unbound_since=now,
-            routed=current is not None and current.routed,
-            surge=current is not None,
-        )
-        if current:  # Serve stops the replicas of the old spec that are still starting
-            loading = tuple(replica for replica in current.replicas if not replica.is_loaded)
+        first, instance_id = action.assignments[0], secrets.token_hex(8)
+        specs = _create_specs(state, instance_id, action.assignments)
+        state.start_error = ""
+        state.incoming = Instance(instance_id, action.release, InstancePhase.STARTING, now, [], specs, now)
+        if state.current:
+            loading = tuple(replica for replica in state.current.replicas if not replica.is_loaded)
             self._remove_replicas(state, actions.RemoveReplicas(loading), now)
         node = self._nodes.nodes[first.node]
         gpu = f" ({format_gib(node.gpu_memory_mib)} GPU)" if first.gpu_ids else ""
@@ -115,28 +138,24 @@ class Executor:
     ) -> None:
         previous_state, duration_s = current.state, now - current.state_since
         current.transition(action.state, now)
-        self._record_event(state, action.event_kind, action.reason)
-        if (
-            action.reason
-            and action.state is not InstanceState.RESUMING
-            and state.goal not in (Goal.SUSPEND, Goal.UNLOAD)
-        ):
-            state.pause_reason = action.reason
-        is_draining = action.state in (InstanceState.SUSPENDING, InstanceState.UNROUTING)
+        is_draining = action.state is InstancePhase.SUSPENDING
+        (self._record_event if action.state is InstancePhase.RESUMING else self._record_pause)(
+            state, action.event_kind, action.reason
+        )
         for replica in current.replicas:
             replica.draining_since = (replica.draining_since or now) if is_draining else None
-        if action.state is InstanceState.SUSPENDING:
+        if action.state is InstancePhase.SUSPENDING:
             self._remove_replicas(
                 state,
                 actions.RemoveReplicas(tuple(r for r in current.replicas if r is not current.loaded_replicas[0])),
                 now,
             )
-        elif action.state in (InstanceState.SUSPENDED, InstanceState.RESUMING):
-            current.replicas[0].holds_gpu = action.state is InstanceState.RESUMING
-        elif action.state is InstanceState.RUNNING:
+        elif action.state in (InstancePhase.SUSPENDED, InstancePhase.RESUMING):
+            current.replicas[0].holds_gpu = action.state is InstancePhase.RESUMING
+        elif action.state is InstancePhase.RUNNING:
             state.last_used, state.failed_start_count = now, 0
             version = current.release.version
-            if previous_state is InstanceState.RESUMING:
+            if previous_state is InstancePhase.RESUMING:
                 state.resume_duration_s = duration_s
                 self._record_event(state, "resumed", f"version {version} resumed in {duration_s * 1000:.0f} ms")
             else:
@@ -154,11 +173,8 @@ class Executor:
         if state.current:
             state.current.restart_reason = state.restart_reason = action.reason
             self._record_event(state, "restarting", f"starting a new instance: {action.reason}")
-        for replica in state.replicas:
-            replica.restart_reason = ""
-            if action.grace_period_s is not None:
-                if replica.draining_since is not None and replica.grace_period_s is None:
-                    replica.draining_since = self._clock.now()  # it needs the period to redirect its queued calls
+        if action.grace_period_s is not None:
+            for replica in state.replicas:
                 replica.grace_period_s = action.grace_period_s
 
     @staticmethod
@@ -186,13 +202,13 @@ class Executor:
         if is_served_release and state.goal is Goal.RUN:
             state.goal = Goal.NONE
         if is_served_release and error.kind in (ErrorKind.UNAVAILABLE, ErrorKind.OUT_OF_MEMORY):
-            state.outage, state.pause_reason = (now, error.message), f"could not start: {error.message}"
-            state.queued_requests.clear()
+            state.outage, state.start_error = Outage(state.outage.number + 1, error.message), error.message
+            state.queued_count, state.pause_reason = 0, f"could not start: {error.message}"
         else:
             state.record = record_edits.fail_release(state.record, release, error.message)
-        if is_served_release and state.current and state.is_in(InstanceState.SUSPENDED):
+        if is_served_release and state.current and state.is_in(InstancePhase.SUSPENDED):
             # Its queued requests get the error from the gateway; otherwise they would cause another start.
-            self._transition_instance(state, state.current, actions.Transition(InstanceState.UNROUTING), now)
+            self.apply_action(state, actions.DropInstance())
 
     @staticmethod
     def _terminate_replicas(state: DeploymentState, replicas: list[Replica], now: float) -> None:

@@ -42,7 +42,7 @@ class NodeTracker:
             self._leases.observe_free_gpus(node, reading.free_gpus, read_at)
             # While replicas start and exit, the difference would be mistaken for other work.
             if self._is_settled(node.id, read_at):
-                specs = [replica.status.spec for replica in replicas if replica.status.node == node.id]
+                specs = [replica.status.spec.assignment for replica in replicas if replica.node == node.id]
                 cpus = node.cpus - reading.free_cpus - sum(spec.cpus for spec in specs)
                 ram_mib = node.ram_mib - reading.free_ram_mib - sum(spec.ram_mib for spec in specs)
                 # Ray may round each of ours by one unit.

@@ -23,6 +23,15 @@ def propose_release(
     return replace(record, candidate=release, candidate_options=options, failure=None)
 
 
+def add_environment(record: DeploymentRecord, release: Release, variables: dict[str, str] | None) -> DeploymentRecord:
+    """Also drop the variables that no release refers to any more."""
+    used_keys = {kept.environment for kept in (*record.active_releases, *record.history)}
+    environments = {key: value for key, value in record.environments.items() if key in used_keys}
+    if release.environment and variables is not None:
+        environments[release.environment] = variables
+    return replace(record, environments=environments)
+
+
 def propose_rollback(record: DeploymentRecord, release_id: str) -> DeploymentRecord:
     """The code goes back; the serving options stay."""
     if not (record.history and record.release):
@@ -34,7 +43,9 @@ def propose_rollback(record: DeploymentRecord, release_id: str) -> DeploymentRec
 def propose_version(record: DeploymentRecord, release: Release) -> DeploymentRecord:
     """Like a rollback to a chosen version, after which a plain rollback returns to the present one."""
     if present := next(iter(record.active_releases), None):
-        release = release.copy_serving_options(present)
+        version_id = record.get_version_id(release)
+        served = (r for r in (present, *reversed(record.history)) if record.get_version_id(r) == version_id)
+        release = replace(release.copy_serving_options(present), environment=next(served, present).environment)
     return replace(record, candidate=release, candidate_options=ScalingOptions(), failure=None)
 
 
@@ -55,10 +66,9 @@ def commit_release(record: DeploymentRecord, release: Release) -> DeploymentReco
         history = history[:-1]
     elif previous and (release.content != previous.content or is_new_instance):
         history = (*history, previous)[-MAX_HISTORY:]
-    peak_vram_mib = None if is_new_instance else record.peak_vram_mib
-    record = replace(
-        _apply_options(record), release=release, history=history, failure=None, peak_vram_mib=peak_vram_mib
-    )
+    if is_new_instance:
+        record = replace(record, peak_vram_mib=None, cannot_suspend=False)
+    record = replace(_apply_options(record), release=release, history=history, failure=None)
     return withdraw_candidate(record, release.id)
 
 

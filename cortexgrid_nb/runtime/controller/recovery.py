@@ -1,40 +1,34 @@
-"""After a restart of the controller: takes over the replicas that still run."""
+"""After a restart of the controller: chooses the replicas that still run, and can be taken over."""
 
 from __future__ import annotations
 
-from cortexgrid_nb.runtime.controller import record_edits
-from cortexgrid_nb.runtime.controller.state import DeploymentState, Instance, InstanceState
+from collections.abc import Collection
+
+from cortexgrid_nb.runtime.controller.actions import AdoptReplicas
+from cortexgrid_nb.runtime.controller.state import DeploymentState, InstancePhase
 from cortexgrid_nb.runtime.messages import ReplicaMode, ReplicaState
 
-TERMINATING_MODES = (ReplicaMode.DRAIN, ReplicaMode.FORWARD)
 
+def select_replicas_to_adopt(state: DeploymentState, live_app_names: Collection[str]) -> AdoptReplicas | None:
+    """Choose, from `state.terminating`, the newest instance that serves a recorded release.
 
-def adopt_replicas(state: DeploymentState, live_ids: frozenset[str], now: float) -> None:
-    """Move the replicas that serve a recorded release from `state.terminating` to a new current instance.
-
-    `live_ids` are those that Serve has started and is not stopping.
     The others end, and an unfinished start begins again.
     """
-    record = state.record
     usable = [
-        r
-        for r in state.terminating
-        if r.is_loaded and r.assignment and r.id in live_ids and r.status.target_mode not in TERMINATING_MODES
+        replica
+        for replica in sorted(state.terminating, key=lambda replica: replica.started_at)
+        if replica.is_loaded
+        and replica.status.spec.app_name in live_app_names
+        and replica.status.target_mode is not ReplicaMode.STOP
     ]
-    for release in filter(None, (record.candidate, record.release)):
-        first = next((replica for replica in usable if replica.status.release_id == release.id), None)
-        if first is None:
+    for release in filter(None, (state.record.candidate, state.record.release)):
+        if not (serving := [replica for replica in usable if replica.status.release_id == release.id]):
             continue
-        replicas = sorted((r for r in usable if r.status.spec.id == first.status.spec.id), key=lambda r: r.started_at)
-        is_suspended = not any(replica.holds_gpu for replica in replicas)
-        instance_state = InstanceState.SUSPENDED if is_suspended else InstanceState.RESUMING
-        if all(replica.status.state is ReplicaState.READY for replica in replicas):
-            instance_state = InstanceState.RUNNING
-        else:
-            replicas = [first]
-        for replica in replicas:
-            state.terminating.remove(replica)
-            replica.draining_since, replica.holds_gpu = None, not is_suspended
-        state.current = Instance(first.status.spec, release, instance_state, now, replicas, routed=True)
-        state.record = record_edits.commit_release(record, release)
-        return
+        newest = max(serving, key=lambda r: (r.status.target_mode is ReplicaMode.SERVE, r.started_at))
+        replicas = [r for r in usable if r.status.spec.instance_id == newest.status.spec.instance_id]
+        if ready := [r for r in replicas if r.status.state in (ReplicaState.READY, ReplicaState.SWITCHING)]:
+            return AdoptReplicas(release, tuple(ready), InstancePhase.RUNNING)
+        return AdoptReplicas(
+            release, (newest,), InstancePhase.RESUMING if newest.holds_gpu else InstancePhase.SUSPENDED
+        )
+    return None

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections import deque
 from dataclasses import replace
 
 from cortexgrid_nb.protocol.schemas import Usage
+from cortexgrid_nb.runtime.access import ModelAccess
 from cortexgrid_nb.runtime.backend import Clock
 from cortexgrid_nb.runtime.controller.event_log import EventLog
 from cortexgrid_nb.runtime.controller.nodes import NodeTracker
-from cortexgrid_nb.runtime.controller.state import DeploymentState, Instance, InstanceState, Replica
+from cortexgrid_nb.runtime.controller.state import DeploymentState, InstancePhase, Replica, Routing
 from cortexgrid_nb.runtime.messages import (
     LONG_POLL_TIMEOUT_S,
+    MAX_ENDPOINT_LENGTH,
     ErrorKind,
+    LostCall,
     ReplicaError,
     ReplicaMode,
     ReplicaState,
@@ -24,6 +26,8 @@ from cortexgrid_nb.runtime.node.output_file import FinalOutput, describe_crash
 
 MAX_EXITED_IDS = 1000
 PEAK_HYSTERESIS = 1.05
+LOST_CALL_TTL_S = 60
+"""A call that the router lost is put down to a replica's death within this time. Otherwise the replica recorded it."""
 
 
 def sum_usage(state: DeploymentState) -> Usage:
@@ -41,13 +45,13 @@ class ReplicaTracker:
     def __init__(self, clock: Clock, events: EventLog, nodes: NodeTracker) -> None:
         self._clock, self._events, self._nodes = clock, events, nodes
         self._by_id: dict[str, Replica] = {}
-        self._exited_ids: deque[str] = deque(maxlen=MAX_EXITED_IDS)
+        self._exited: dict[str, tuple[DeploymentState, Replica]] = {}
 
     def list_replicas(self, node_id: str | None = None) -> list[Replica]:
-        return [replica for replica in self._by_id.values() if node_id in (None, replica.status.node)]
+        return [replica for replica in self._by_id.values() if node_id in (None, replica.node)]
 
     def has_exited(self, replica_id: str) -> bool:
-        return replica_id in self._exited_ids
+        return replica_id in self._exited
 
     def record_status(self, state: DeploymentState, status: ReplicaStatus) -> None:
         now = self._clock.now()
@@ -56,19 +60,15 @@ class ReplicaTracker:
         self._events.history.record_logs(state.record.ref, status.logs)
         self._events.history.record_requests(state.record.ref, status.requests)
         state.log_count += len(status.logs)
-        replica.restart_reason = replica.restart_reason or status.restart_reason
         if status.sequence < previous.sequence:
             return
         replica.status, replica.reported_at, replica.node_report_count = status, now, 0
         if status.idle_s is not None:
             state.last_used = max(state.last_used, now - status.idle_s)
         if (status.state, status.vram_mib) != (previous.state, previous.vram_mib):
-            self._nodes.changed_at[status.node] = now
-        if status.state is ReplicaState.FAILED and status.release_id and not status.has_gpu_context:
-            replica.holds_gpu = False
-        elif (
-            replica in state.terminating and status.state is not ReplicaState.RETIRED
-        ):  # so are all replicas while a new controller recovers
+            self._nodes.changed_at[replica.node] = now
+        # So are all replicas while a new controller recovers.
+        if replica in state.terminating and status.state not in (ReplicaState.STOPPING, ReplicaState.STOPPED):
             # Until it has acknowledged this controller's target, an earlier one may still resume it.
             may_resume = status.target_mode is ReplicaMode.SERVE or (
                 replica.holds_gpu and replica.target is not None and not replica.has_acknowledged
@@ -79,21 +79,33 @@ class ReplicaTracker:
         if previous is status or replace(previous, logs=(), **unchanging) != replace(status, **unchanging):  # type: ignore[arg-type]
             self._events.notify_change()
 
-    async def wait_for_target(
-        self, replica_id: str, known: tuple[str, tuple[int, ...]], report_id: str = ""
-    ) -> ReplicaTargetState | None:
-        """Return the replica's target once its revision or limits differ from `known`; None if they do not in time."""
+    async def wait_for_target(self, replica_id: str, known_tag: object) -> ReplicaTargetState | None:
+        if (replica := self._by_id.get(replica_id)) is None:
+            await self._clock.sleep(LONG_POLL_TIMEOUT_S if self.has_exited(replica_id) else 0)
+            return None
         with contextlib.suppress(TimeoutError):
             async with self._clock.timeout(LONG_POLL_TIMEOUT_S):
-                while (replica := self._by_id.get(replica_id)) is None:
-                    await self._events.wait_for_change(LONG_POLL_TIMEOUT_S)
-                while (target := replica.target) is None or (
-                    (target.revision, target.memory_limits_mib) == known and report_id in ("", target.report_id)
-                ):
+                while replica.target is None or replica.target.tag == known_tag:
                     replica.target_changed.clear()
                     await replica.target_changed.wait()
-                return target
+                return replica.target
         return None
+
+    def record_lost_call(self, call: LostCall) -> None:
+        now = self._clock.now()
+        if replica := self._by_id.get(call.replica_id):
+            replica.lost_calls = [entry for entry in replica.lost_calls if now < entry[0] + LOST_CALL_TTL_S]
+            replica.lost_calls.append((now, call))
+        elif call.replica_id in self._exited:
+            self._record_lost_row(*self._exited[call.replica_id], now, call)
+
+    def _record_lost_row(self, state: DeploymentState, replica: Replica, lost_at: float, call: LostCall) -> None:
+        caller = (replica.target.access if replica.target else ModelAccess()).find_caller_by_digest(call.key_digest)
+        releases = (*state.record.active_releases, *state.record.history)
+        version = next((release.version for release in releases if release.id == replica.status.release_id), None)
+        endpoint = call.path.removeprefix(state.route)[:MAX_ENDPOINT_LENGTH] or "/"
+        row = (lost_at - call.duration_ms / 1000, caller.name, endpoint, version, 502, call.duration_ms, 0.0)
+        self._events.history.record_requests(state.record.ref, [row])
 
     def record_final_output(self, state: DeploymentState, replica: Replica, output: FinalOutput) -> None:
         lines = output.list_lines_after(replica.status.log_offset)
@@ -121,36 +133,36 @@ class ReplicaTracker:
                     if replica.status.state is ReplicaState.FAILED
                     else ReplicaError(ErrorKind.CRASH, cause)
                 )
-        self._exited_ids.append(replica.id)
-        self._nodes.changed_at[replica.status.node] = self._clock.now()
+        for lost_at, call in replica.lost_calls:
+            if self._clock.now() < lost_at + LOST_CALL_TTL_S:
+                self._record_lost_row(state, replica, lost_at, call)
+        replica.status = replace(replica.status, logs=(), requests=())
+        self._exited[replica.id] = (state, replica)
+        if len(self._exited) > MAX_EXITED_IDS:
+            del self._exited[next(iter(self._exited))]
+        self._nodes.changed_at[replica.node] = self._clock.now()
         self._events.notify_change()
 
     def _add_replica(self, state: DeploymentState, status: ReplicaStatus, now: float) -> Replica:
-        replica = self._by_id[status.id] = Replica(status, now - status.age_s, now, status.assignment)
-        self._nodes.changed_at[status.node] = now
-        instance = next((instance for instance in state.instances if instance.spec.id == status.spec.id), None)
-        if instance and status.assignment is None and self._bind_assignment(instance, replica):
+        spec = status.spec
+        replica = self._by_id[status.id] = Replica(status, now - status.age_s, now)
+        self._nodes.changed_at[replica.node] = now
+        if instance := next((instance for instance in state.instances if spec in instance.unbound), None):
+            instance.unbound.remove(spec)
             instance.replicas.append(replica)
         else:
-            replica.draining_since = now
+            replica.draining_since = replica.target_since = now
             state.terminating.append(replica)
+        if instance or status.target_mode:
+            replica.assignment = spec.assignment
+        if status.release_id and not instance:  # an earlier controller's route may lead to it
+            replica.routing = Routing.PENDING
         return replica
-
-    @staticmethod
-    def _bind_assignment(instance: Instance, replica: Replica) -> bool:
-        for assignment in instance.unbound:
-            if assignment.node == replica.status.node:
-                instance.unbound.remove(assignment)
-                replica.assignment = assignment
-                return True
-        if instance.unbound:  # Serve ignored the node, so stop waiting for the planned replicas
-            instance.unbound_since = -float("inf")
-        return False
 
     @staticmethod
     def _record_peak(state: DeploymentState, replica: Replica) -> None:
         current, peak_mib = state.current, replica.status.usage.peak_vram_mib
-        if not (current and peak_mib and replica in current.replicas and current.state is InstanceState.RUNNING):
+        if not (current and peak_mib and replica in current.replicas and current.state is InstancePhase.RUNNING):
             return
         if peak_mib > (state.record.peak_vram_mib or 0) * PEAK_HYSTERESIS:
             state.record = replace(state.record, peak_vram_mib=peak_mib)

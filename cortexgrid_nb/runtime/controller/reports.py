@@ -10,6 +10,7 @@ from cortexgrid_nb.runtime.access import create_model_access
 from cortexgrid_nb.runtime.controller.controller import Controller
 from cortexgrid_nb.runtime.controller.state import DeploymentState, Replica
 
+KEY_UPDATE_TIMEOUT_S = 30
 MIN_POLL_INTERVAL_S, MAX_POLL_INTERVAL_S = 0.002, 0.1
 
 

@@ -17,8 +17,8 @@ from cortexgrid_nb.runtime.controller.event_log import EventLog
 from cortexgrid_nb.runtime.controller.executor import Executor
 from cortexgrid_nb.runtime.controller.leases import GPUKey, LeaseManager
 from cortexgrid_nb.runtime.controller.nodes import NodeTracker
-from cortexgrid_nb.runtime.controller.reconcile import Context, pause_instance, reconcile
-from cortexgrid_nb.runtime.controller.state import DeploymentState, Goal, InstanceState, Replica
+from cortexgrid_nb.runtime.controller.reconcile import Context, pause_model, reconcile
+from cortexgrid_nb.runtime.controller.state import DeploymentState, Goal, InstancePhase, Replica
 from cortexgrid_nb.runtime.controller.targets import update_replica_target
 from cortexgrid_nb.store.keys import NamedKey
 
@@ -47,7 +47,6 @@ class Scheduler:
     def run_round(self) -> None:
         context = self._create_context()
         for state in list(self._states.values()):
-            self._expire_requests(state, context.now)
             self._reconcile_deployment(state, context)
         for state in host_memory.select_over_budget(self._states.values(), self._nodes, self.policy, context.now):
             self._unload_model(state, "the host memory for suspended models (suspend_ram_gb) is full")
@@ -61,11 +60,9 @@ class Scheduler:
         now, nodes = self._clock.now(), tuple(self._nodes.nodes.values())
         running, pending = {}, []
         for name, state in self._states.items():
-            if state.incoming or state.is_in(InstanceState.ACTIVATING, InstanceState.RUNNING, InstanceState.RESUMING):
-                can_suspend = state.current is not None and host_memory.can_suspend(
-                    state.current, self._nodes, self.policy
-                )
-                running[name] = allocations.describe_running(state, now, can_suspend=can_suspend)
+            if state.incoming or state.is_in(InstancePhase.RUNNING, InstancePhase.RESUMING):
+                can_suspend = host_memory.can_suspend(state, self._nodes, self.policy)
+                running[name] = allocations.describe_running(state, now, self.policy, can_suspend=can_suspend)
             if (release := state.pending_release) and now >= state.retry_at:
                 pending.append(allocations.describe_pending(state, release, nodes, now))
         held = (*self._nodes.iterate_external_allocations(), *(a for a, _ in self._iterate_allocations(now)))
@@ -81,12 +78,6 @@ class Scheduler:
                 node = self._nodes.nodes.get(allocation.assignment.node)
                 if node and all(gpu_id < node.gpu_count for gpu_id in allocation.assignment.gpu_ids):
                     yield allocation, replica
-
-    @staticmethod
-    def _expire_requests(state: DeploymentState, now: float) -> None:
-        for expiry_times in (state.queued_requests, state.forwarded_requests):
-            for request_id in [request_id for request_id, expires_at in expiry_times.items() if expires_at < now]:
-                del expiry_times[request_id]
 
     def _reconcile_deployment(self, state: DeploymentState, context: Context) -> None:
         for _ in range(MAX_STEPS_PER_ROUND):
@@ -105,7 +96,7 @@ class Scheduler:
         incomplete = [
             s
             for s in states.values()
-            if s.current and s.is_in(InstanceState.RUNNING) and s.current.replica_count < s.record.num_replicas
+            if s.current and s.is_in(InstancePhase.RUNNING) and s.current.replica_count < s.record.num_replicas
         ]
         unfinished = set[str]()
         if incomplete or any(state.pending_release for state in states.values()):
@@ -123,7 +114,7 @@ class Scheduler:
             for name, assignments in result.grow.items():
                 planned_gpus |= _list_gpus(*assignments)
                 unfinished.add(name)
-                if self._leases.holds_leases(_list_gpus(*assignments)) and states[name].is_in(InstanceState.RUNNING):
+                if self._leases.holds_leases(_list_gpus(*assignments)) and states[name].is_in(InstancePhase.RUNNING):
                     self.executor.apply_action(states[name], actions.AddReplicas(assignments))
         for name, state in states.items():
             if state.is_fully_planned != (name not in unfinished):
@@ -140,31 +131,29 @@ class Scheduler:
             self._events.notify_change()
         for name in decision.pause:
             victim, running = self._states[name], snapshot.running[name]
-            if victim.current and victim.is_in(InstanceState.RUNNING):
+            if victim.current and victim.is_in(InstancePhase.RUNNING):
                 waited = format_duration(now - (state.pending_since or now))
                 idle = f"idle {format_duration(now - running.last_used)}"
                 cause = f"busy, but that one had waited {waited}" if is_busy(running, snapshot, now) else idle
-                self.executor.apply_action(
-                    victim, pause_instance(victim.current, f"paused for {state.name}; {cause}", context)
-                )
+                self.executor.apply_action(victim, pause_model(victim, f"paused for {state.name}; {cause}", context))
         if decision.shrink or decision.awaited:
             self._release_allocations(decision, now)
         if not decision.assignments or not (release := state.pending_release):
             return
-        if decision.vacate and state.is_in(InstanceState.RUNNING, InstanceState.RESUMING):
+        if decision.vacate and state.is_in(InstancePhase.RUNNING, InstancePhase.RESUMING):
             self.executor.apply_action(
                 state, actions.SetGoal(Goal.RUN)
             )  # the old version comes back if the new one fails
             reason = "releasing its GPU for its new version"
-            self.executor.apply_action(state, actions.Transition(InstanceState.UNROUTING, "replacing", reason))
+            self.executor.apply_action(state, actions.DropInstance("replacing", reason))
         elif not decision.ready:
             self._reclaim_host_resources(decision.assignments[0], snapshot, now)
         elif not self._leases.holds_leases(_list_gpus(*decision.assignments)):
             return
         elif decision.resume:
-            if state.is_in(InstanceState.SUSPENDED):  # an earlier decision may have unloaded it
-                self.executor.apply_action(state, actions.Transition(InstanceState.RESUMING))
-        elif not state.is_in(InstanceState.ACTIVATING, InstanceState.UNROUTING):
+            if state.is_in(InstancePhase.SUSPENDED):  # an earlier decision may have unloaded it
+                self.executor.apply_action(state, actions.Transition(InstancePhase.RESUMING))
+        else:
             self.executor.apply_action(state, actions.StartInstance(release, decision.assignments))
 
     def _release_allocations(self, decision: Decision, now: float) -> None:
@@ -186,14 +175,14 @@ class Scheduler:
         remaining = (a for a in snapshot.allocations if a.assignment.node == assignment.node and not a.terminating)
         capacity = Capacity(self._nodes.nodes[assignment.node], remaining)
         capacity.allocate(assignment)
-        suspended = [s for s in self._states.values() if s.is_in(InstanceState.SUSPENDED) and not s.incoming]
+        suspended = [s for s in self._states.values() if s.is_in(InstancePhase.SUSPENDED) and not s.incoming]
         idle = host_memory.sort_by_retention(suspended, now)
         for state in (*(other for other in suspended if other not in idle), *reversed(idle)):
-            spec = state.current.replicas[0].status if state.current and state.current.replicas else None
-            if spec and spec.node == assignment.node:
+            held = state.current.replicas[0].assignment if state.current and state.current.replicas else None
+            if held and held.node == assignment.node:
                 request = request._replace(
-                    cpus=spec.spec.cpus if assignment.cpus else 0,
-                    ram_mib=spec.spec.ram_mib if assignment.ram_mib else 0,
+                    cpus=held.cpus if assignment.cpus else 0,
+                    ram_mib=held.ram_mib if assignment.ram_mib else 0,
                 )
                 if capacity.has_host_resources(request):
                     capacity.allocate(capacity.create_assignment(request, ()))
@@ -202,7 +191,7 @@ class Scheduler:
 
     def _unload_model(self, state: DeploymentState, cause: str) -> None:
         reason = f"{state.pause_reason}; then {cause}"
-        self.executor.apply_action(state, actions.Transition(InstanceState.UNROUTING, "unloaded", reason))
+        self.executor.apply_action(state, actions.DropInstance("unloaded", reason))
 
     def _update_targets(self, held: list[tuple[Allocation, Replica | None]], now: float) -> None:
         """A replica may use all the memory of its GPUs that nothing else has reserved or holds."""

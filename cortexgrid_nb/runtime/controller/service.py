@@ -12,12 +12,11 @@ from cortexgrid_nb.errors import CortexGridError, InvalidRequest, NotFound
 from cortexgrid_nb.protocol.schemas import PROTOCOL, encode_error
 from cortexgrid_nb.runtime.access import is_same_key
 from cortexgrid_nb.runtime.controller.administration import AdministrationAPI
-from cortexgrid_nb.runtime.controller.admission import AdmissionQueue
 from cortexgrid_nb.runtime.controller.api import ControllerAPI
-from cortexgrid_nb.runtime.controller.catalog import list_catalog
+from cortexgrid_nb.runtime.controller.catalog import Catalog
 from cortexgrid_nb.runtime.controller.controller import Controller
 from cortexgrid_nb.runtime.controller.prometheus import render_metrics
-from cortexgrid_nb.runtime.messages import Admission, CatalogEntry, ReplicaStatus, ReplicaTargetState
+from cortexgrid_nb.runtime.messages import CatalogUpdate, Demand, ReplicaStatus, ReplicaTargetState
 
 
 class ControllerService:
@@ -25,7 +24,7 @@ class ControllerService:
 
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
-        self._admission = AdmissionQueue(self._controller)
+        self._catalog = Catalog(controller)
         apis = (ControllerAPI(controller), AdministrationAPI(controller))
         methods = [method for api in apis for method in inspect.getmembers(api, inspect.iscoroutinefunction)]
         self._operations = {name: pydantic.validate_call(method) for name, method in methods if name[0] != "_"}
@@ -64,30 +63,20 @@ class ControllerService:
         self._start_once("recover")
         self._controller.record_status(status)
 
-    async def wait_for_target(
-        self, replica_id: str, known: tuple[str, tuple[int, ...]], report_id: str = ""
-    ) -> ReplicaTargetState | None:
-        return await self._controller.replicas.wait_for_target(replica_id, known, report_id)
+    async def wait_for_target(self, replica_id: str, known_tag: object) -> ReplicaTargetState | None:
+        return await self._controller.replicas.wait_for_target(replica_id, known_tag)
 
-    async def admit_request(
-        self, name: str, key: bytes, request_id: str, wait: bool, endpoint: str = "", may_queue: bool = True
-    ) -> Admission:
+    async def wait_for_catalog(self, known_revision: tuple[str, int], wait_s: float) -> CatalogUpdate:
         await self.wait_until_ready()
-        return await self._admission.admit_request(name, key, request_id, wait, endpoint, may_queue)
+        return await self._catalog.wait_for_update(known_revision, wait_s)
+
+    async def report_demand(self, demand: Demand) -> None:
+        await self.wait_until_ready()
+        self._catalog.record_demand(demand)
 
     async def render_metrics(self, key: bytes) -> bytes | None:
         await self.wait_until_ready()
         return render_metrics(self._controller, key)
-
-    async def list_catalog(self, key: bytes, name: str | None) -> list[CatalogEntry]:
-        await self.wait_until_ready()
-        return list_catalog(self._controller, key, name)
-
-    async def release_request(self, name: str, request_id: str) -> None:
-        self._admission.release_request(name, request_id)
-
-    async def request_start(self, name: str) -> None:
-        self._admission.request_start(name)
 
     def _start_once(self, step: str) -> asyncio.Task[None]:
         """Ray restarts the actor without calling it, so the first call starts it. A failed step runs again."""

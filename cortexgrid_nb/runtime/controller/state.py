@@ -9,9 +9,10 @@ from enum import StrEnum, auto
 from cortexgrid_nb.placement.snapshot import ResourceAssignment
 from cortexgrid_nb.protocol.schemas import RunningCall, Usage
 from cortexgrid_nb.records import ModelRequirements
-from cortexgrid_nb.runtime.backend import ApplicationSpec, ApplicationStatus
 from cortexgrid_nb.runtime.messages import (
     IDLE_REPORT_INTERVAL_S,
+    LostCall,
+    Outage,
     ReplicaError,
     ReplicaSpec,
     ReplicaState,
@@ -27,6 +28,8 @@ SILENT_AFTER_S = 3 * IDLE_REPORT_INTERVAL_S
 MIN_NODE_REPORTS = 6
 """A node reports about once a second, so these span more than one `IDLE_REPORT_INTERVAL_S`."""
 AUTO_VRAM_HEADROOM = 1.1
+AWAITED_TTL_S = 1.0
+UNLOADED_STATES = (ReplicaState.NEW, ReplicaState.LOADING, ReplicaState.FAILED, ReplicaState.STOPPED)
 
 
 class Goal(StrEnum):
@@ -39,28 +42,36 @@ class Goal(StrEnum):
     DELETE = auto()
 
 
-class InstanceState(StrEnum):
+STOPPING_GOALS = (Goal.SUSPEND, Goal.UNLOAD, Goal.DELETE)
+
+
+class InstancePhase(StrEnum):
     STARTING = auto()
     """Its replicas are loading. It can still be cancelled without any effect."""
-    ACTIVATING = auto()
-    """Its release is recorded, and Serve is moving the traffic to it."""
     RUNNING = auto()
     SUSPENDING = auto()
     SUSPENDED = auto()
     RESUMING = auto()
-    UNROUTING = auto()
-    """Its requests are being moved to the gateway, after which its replicas terminate."""
 
 
 _TRANSITIONS = {
-    InstanceState.STARTING: {InstanceState.ACTIVATING},
-    InstanceState.ACTIVATING: {InstanceState.RUNNING, InstanceState.UNROUTING},
-    InstanceState.RUNNING: {InstanceState.SUSPENDING, InstanceState.UNROUTING},
-    InstanceState.SUSPENDING: {InstanceState.SUSPENDED, InstanceState.RESUMING, InstanceState.UNROUTING},
-    InstanceState.SUSPENDED: {InstanceState.RESUMING, InstanceState.UNROUTING},
-    InstanceState.RESUMING: {InstanceState.RUNNING, InstanceState.SUSPENDED, InstanceState.UNROUTING},
-    InstanceState.UNROUTING: set(),
+    InstancePhase.STARTING: {InstancePhase.RUNNING},
+    InstancePhase.RUNNING: {InstancePhase.SUSPENDING},
+    InstancePhase.SUSPENDING: {InstancePhase.SUSPENDED, InstancePhase.RESUMING},
+    InstancePhase.SUSPENDED: {InstancePhase.RESUMING},
+    InstancePhase.RESUMING: {InstancePhase.RUNNING, InstancePhase.SUSPENDED},
 }
+
+
+class Routing(StrEnum):
+    """Whether the router sends requests to a replica."""
+
+    NONE = auto()
+    PENDING = auto()
+    """It may: the router has not acknowledged the replica's route, or the removal of that route."""
+    ACTIVE = auto()
+    DRAINING = auto()
+    """It sends no new request, but an earlier one is open."""
 
 
 class InvalidTransition(Exception):
@@ -74,6 +85,7 @@ class Replica:
     reported_at: float
     assignment: ResourceAssignment | None = None
     """None for a replica that Serve started by itself. It never loads."""
+    routing: Routing = Routing.NONE
     holds_gpu: bool = True
     """Whether its GPU memory is allocated. False from the confirmation of a suspend to the start of a resume."""
     target: ReplicaTargetState | None = None
@@ -89,12 +101,16 @@ class Replica:
     node_report_count: int = 0
     """The reports of its node's monitor since its own last status."""
     crash_cause: str = ""
-    restart_reason: str = ""
-    """The last one that it has reported, until the controller acts on it."""
+    lost_calls: list[tuple[float, LostCall]] = field(default_factory=list)
+    """What the router has reported lately, with the time. They are recorded if the process turns out to have died."""
 
     @property
     def id(self) -> str:
         return self.status.id
+
+    @property
+    def node(self) -> str:
+        return self.status.spec.assignment.node
 
     @property
     def has_acknowledged(self) -> bool:
@@ -102,7 +118,10 @@ class Replica:
 
     @property
     def is_loaded(self) -> bool:
-        return self.status.state not in (ReplicaState.LOADING, ReplicaState.FAILED, ReplicaState.RETIRED)
+        return self.status.state not in UNLOADED_STATES
+
+    def is_awaited(self, now: float) -> bool:
+        return now < self.awaited_at + AWAITED_TTL_S
 
     def is_silent(self, now: float) -> bool:
         return now > self.reported_at + SILENT_AFTER_S
@@ -125,21 +144,19 @@ class Replica:
 
 @dataclass
 class Instance:
-    """Replicas that share their setup. They are one version of one Serve deployment."""
+    """Replicas that share their setup."""
 
-    spec: ReplicaSpec
+    id: str
     release: Release
-    state: InstanceState
+    state: InstancePhase
     state_since: float
     replicas: list[Replica] = field(default_factory=list)
     """Oldest first."""
-    unbound: list[ResourceAssignment] = field(default_factory=list)
-    """Assignments for replicas that Serve is starting, and that have not reported yet."""
+    unbound: list[ReplicaSpec] = field(default_factory=list)
+    """Replicas that Serve is starting, and that have not reported yet."""
     unbound_since: float = 0
-    routed: bool = False
-    surge: bool = False
     error: ReplicaError | None = None
-    """Set when one of its replicas has died, or its spec could not be prepared."""
+    """Set when one of its replicas has died, or Serve could not start one."""
     restart_reason: str = ""
     """Why it must be replaced although its release has not changed."""
 
@@ -151,21 +168,10 @@ class Instance:
     def loaded_replicas(self) -> list[Replica]:
         return [replica for replica in self.replicas if replica.is_loaded]
 
-    def transition(self, state: InstanceState, now: float) -> None:
+    def transition(self, state: InstancePhase, now: float) -> None:
         if state not in _TRANSITIONS[self.state]:
-            raise InvalidTransition(f"{self.spec.ref}: {self.state} -> {state}")
+            raise InvalidTransition(f"{self.id}: {self.state} -> {state}")
         self.state, self.state_since = state, now
-
-
-@dataclass
-class ApplicationSync:
-    """What Serve was last told, and what it has reported since."""
-
-    applied: ApplicationSpec | None = None
-    exists: bool = False
-    """Whether Serve may have the application. With `applied=None`, it is yet to be deleted."""
-    observed: ApplicationStatus | None = None
-    is_routed: bool = True
 
 
 class DeploymentState:
@@ -173,20 +179,15 @@ class DeploymentState:
         self.record = record
         self.saved_record: DeploymentRecord | None = record
         self.record_lock = asyncio.Lock()
-        self.name = str(record.ref)
+        self.name, self.route = str(record.ref), record.ref.route
         self.goal = Goal.NONE
         self.current: Instance | None = None
         self.incoming: Instance | None = None
         """The instance in `STARTING`, which replaces `current` once it has loaded."""
         self.terminating: list[Replica] = []
-        self.application = ApplicationSync()
-        self.environment: dict[str, str] | None = None
-        """That of the kernel which last deployed it to a local grid. It is never stored."""
 
-        self.queued_requests: dict[str, float] = {}
-        """The expiry time of each request that waits in the gateway."""
-        self.forwarded_requests: dict[str, float] = {}
-        """The same for those that the gateway has sent, and that no replica has accepted yet."""
+        self.queued_count, self.queued_until = 0, 0.0
+        """The requests that wait in the gateway, and when that report expires."""
         self.pending_since: float | None = None
         self.pending_reason = ""
         self.pause_reason = "paused since the grid started"
@@ -200,8 +201,8 @@ class DeploymentState:
         """Since the last start or resume that succeeded."""
         self.retry_at = 0.0
         """No replica starts before this time."""
-        self.outage = (0.0, "")
-        """When and why it last could not start for a reason outside the model."""
+        self.outage, self.start_error = Outage(), ""
+        """`start_error` is the outage's message, until the next start."""
         self.last_used = 0.0
         self.start_duration_s: float | None = None
         self.resume_duration_s: float | None = None
@@ -214,9 +215,10 @@ class DeploymentState:
 
     @property
     def replicas(self) -> list[Replica]:
-        return [replica for instance in self.instances for replica in instance.replicas] + self.terminating
+        current, incoming = self.current, self.incoming
+        return [*(current.replicas if current else ()), *(incoming.replicas if incoming else ()), *self.terminating]
 
-    def is_in(self, *states: InstanceState) -> bool:
+    def is_in(self, *states: InstancePhase) -> bool:
         return self.current is not None and self.current.state in states
 
     @property
@@ -238,20 +240,17 @@ class DeploymentState:
     @property
     def is_paused(self) -> bool:
         """Whether it holds no GPU, and is not about to."""
-        is_inactive = self.current is None or self.is_in(InstanceState.SUSPENDED)
+        is_inactive = self.current is None or self.is_in(InstancePhase.SUSPENDED)
         return is_inactive and not self.incoming and not any(replica.holds_gpu for replica in self.terminating)
 
     @property
-    def accepts_requests(self) -> bool:
-        """Whether the gateway may forward a request. A suspended replica queues it."""
-        if self.current is None or self.is_in(InstanceState.ACTIVATING, InstanceState.UNROUTING):
-            return False
-        return bool(self.current.loaded_replicas)
+    def routed_replicas(self) -> list[Replica]:
+        """Those that should have a route."""
+        return self.current.loaded_replicas if self.current and self.current.state is InstancePhase.RUNNING else []
 
     @property
-    def queued_count(self) -> int:
-        in_replicas = sum(replica.status.queued for replica in self.current.replicas) if self.current else 0
-        return len(self.queued_requests) + in_replicas
+    def is_routed(self) -> bool:
+        return any(replica.routing is Routing.ACTIVE for replica in self.routed_replicas)
 
     @property
     def newest_release(self) -> Release | None:
@@ -261,7 +260,7 @@ class DeploymentState:
     def can_update_in_place(self) -> bool:
         """Whether `current` can serve `newest_release` without new processes."""
         current, release = self.current, self.newest_release
-        if current is None or release is None or current.state is InstanceState.UNROUTING:
+        if current is None or release is None:
             return False
         return not current.restart_reason and not release.list_instance_changes(current.release)
 
@@ -270,7 +269,7 @@ class DeploymentState:
         """The release that needs resources now, for a new instance or for a resume."""
         if self.goal not in (Goal.NONE, Goal.RUN) or self.is_failed or self.incoming:
             return None
-        if self.current and not self.is_in(InstanceState.SUSPENDED, InstanceState.UNROUTING):
+        if self.current and not self.is_in(InstancePhase.SUSPENDED):
             return None if self.can_update_in_place else self.newest_release
         is_requested = self.record.candidate or self.goal is Goal.RUN or self.queued_count
         return self.newest_release if is_requested else None
@@ -278,6 +277,9 @@ class DeploymentState:
     def get_target_replica_count(self, release: Release) -> int:
         record = self.record
         return (record.candidate_options.num_replicas if release is record.candidate else None) or record.num_replicas
+
+    def get_environment(self, release: Release) -> dict[str, str] | None:
+        return self.record.environments.get(release.environment or "")
 
     def get_requirements(self, release: Release) -> ModelRequirements:
         """With `auto_vram`, the measured peak replaces the estimate."""

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Hashable
 from cortexgrid_nb.runtime.backend import Clock
 
 RETRY_DELAY_S = 1.0
+BACKEND_TIMEOUT_S = 60
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from cortexgrid_nb.runtime.controller.allocations import estimate_resume_duratio
 from cortexgrid_nb.runtime.controller.dependencies import list_callees
 from cortexgrid_nb.runtime.controller.host_memory import get_suspended_mib
 from cortexgrid_nb.runtime.controller.replicas import sum_usage
-from cortexgrid_nb.runtime.controller.state import STALL_AFTER_S, DeploymentState, Goal, InstanceState, Replica
+from cortexgrid_nb.runtime.controller.state import DeploymentState, Goal, InstancePhase, Routing
 
 
 def _format_estimate(seconds: float) -> str:
@@ -23,13 +23,13 @@ def find_long_call(state: DeploymentState, now: float) -> RunningCall | None:
     calls = []
     for replica in state.replicas:
         if call := replica.find_long_call(now):
-            is_replaced = replica in state.terminating and state.is_in(InstanceState.RUNNING)
+            is_replaced = replica in state.terminating and state.is_in(InstancePhase.RUNNING)
             calls.append(replace(call, name=f"{call.name} in a replaced process") if is_replaced else call)
     return max(calls, key=lambda call: call.age_s, default=None)
 
 
 def _describe_pause(state: DeploymentState) -> str:
-    if state.current and state.is_in(InstanceState.SUSPENDED):
+    if state.current and state.is_in(InstancePhase.SUSPENDED):
         duration = _format_estimate(estimate_resume_duration(state, state.current))
         return f"{state.pause_reason}; suspended, a request resumes it in {duration}"
     duration = "" if state.start_duration_s is None else f" in {_format_estimate(state.start_duration_s)}"
@@ -40,7 +40,7 @@ def describe_phase(state: DeploymentState, now: float) -> tuple[ServingPhase, st
     record, current = state.record, state.current
     old = (
         f"; version {current.release.version} serves meanwhile"
-        if current and state.is_in(InstanceState.RUNNING)
+        if current and state.is_in(InstancePhase.RUNNING)
         else ""
     )
     if state.goal is Goal.DELETE:
@@ -57,11 +57,11 @@ def describe_phase(state: DeploymentState, now: float) -> tuple[ServingPhase, st
         if state.pending_reason:
             return ServingPhase.WAITING, f"waiting for {state.pending_reason}{old}"
         return ServingPhase.NOT_STARTED, f"about to be placed{old}"
-    if state.is_in(InstanceState.ACTIVATING, InstanceState.RESUMING):
-        return ServingPhase.DEPLOYING, "resuming" if state.is_in(InstanceState.RESUMING) else "joining the routes"
+    if state.is_in(InstancePhase.RESUMING):
+        return ServingPhase.DEPLOYING, "resuming"
     if record.candidate:
         return ServingPhase.DEPLOYING, "switching in place"
-    if current is None or current.state is not InstanceState.RUNNING:
+    if current is None or current.state is not InstancePhase.RUNNING:
         if any(replica.holds_gpu and replica.assignment for replica in state.replicas):
             has_calls = any(replica.status.in_flight for replica in state.replicas)
             step = "finishing the requests in flight" if has_calls else "releasing its resources"
@@ -87,22 +87,16 @@ def _describe_status(state: DeploymentState, now: float) -> tuple[ServingPhase, 
     return phase, message
 
 
-def _may_serve_old_code(predecessor: Replica, now: float) -> bool:
-    """It does until it has learned to forward, unless it is silent or a call blocks its event loop."""
-    since = predecessor.target_since if predecessor.status.long_call else predecessor.reported_at
-    return predecessor.is_loaded and not predecessor.has_acknowledged and now <= since + STALL_AFTER_S
-
-
 def _is_settled(state: DeploymentState, now: float) -> bool:
     if state.pending_release or state.incoming or state.goal is Goal.RUN or not state.is_fully_planned:
         return False
-    if any(_may_serve_old_code(replica, now) for replica in state.terminating):
+    if any(replica.routing in (Routing.PENDING, Routing.ACTIVE) for replica in state.terminating):
         return False
     current = state.current
-    if current is None or current.state in (InstanceState.SUSPENDING, InstanceState.SUSPENDED, InstanceState.UNROUTING):
+    if current is None or current.state in (InstancePhase.SUSPENDING, InstancePhase.SUSPENDED):
         return True
     if (
-        current.state is not InstanceState.RUNNING
+        current.state is not InstancePhase.RUNNING
         or current.unbound
         or current.replica_count > state.record.num_replicas
     ):
@@ -110,7 +104,8 @@ def _is_settled(state: DeploymentState, now: float) -> bool:
     return all(
         r.is_loaded
         and r.status.release_id == current.release.id
-        and not (r.restart_reason or r.is_being_killed)
+        and r.routing is Routing.ACTIVE
+        and not r.is_being_killed
         and (r.has_acknowledged or r.is_silent(now))
         for r in current.replicas
     )
@@ -122,10 +117,10 @@ def create_model_view(
     record, placements, suspended_mib = state.record, [], None
     for replica in state.replicas:
         status = replica.status
-        if not replica.holds_gpu and state.is_in(InstanceState.SUSPENDED) and replica not in state.terminating:
+        if not replica.holds_gpu and state.is_in(InstancePhase.SUSPENDED) and replica not in state.terminating:
             suspended_mib = get_suspended_mib(replica)
         if replica.assignment and replica.holds_gpu:
-            node, gpu_ids = nodes.get(status.node) or Node(status.node, ""), replica.assignment.gpu_ids
+            node, gpu_ids = nodes.get(replica.node) or Node(replica.node, ""), replica.assignment.gpu_ids
             label = "STOPPING" if replica.draining_since is not None else "RUNNING" if replica.is_loaded else "STARTING"
             size_mib = node.gpu_memory_mib if gpu_ids else 0
             placements.append(ReplicaPlacement(status.id, label, node.id, node.ip, size_mib, gpu_ids, node.name))
@@ -148,7 +143,7 @@ def create_model_view(
         pausing=state.goal in (Goal.SUSPEND, Goal.UNLOAD),
         suspended_mib=suspended_mib,
         restart_reason=state.restart_reason,
-        start_error=state.outage[1],
+        start_error=state.start_error,
         long_call=find_long_call(state, now),
         replicas=tuple(placements),
         usage=sum_usage(state),

@@ -1,1 +1,1 @@
-"""The gateway: the controller's HTTP API, and the request queue of unloaded models."""
+"""The gateway: the HTTP API of the controller, and the queue of the requests for models that are not running."""

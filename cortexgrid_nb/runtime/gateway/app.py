@@ -1,37 +1,38 @@
-"""The one Serve application that is always up. It carries the controller's API, and queues the requests for models
-that have no route of their own because they are unloaded or loading."""
+"""Receives what goes to no replica: the controller's API, `grid.openai_url`, and paused models' requests."""
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import hashlib
-import time
-import uuid
-from collections.abc import AsyncIterator, Awaitable
 from functools import partial
-from typing import Any
 
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cortexgrid_nb.errors import InvalidRequest, ServiceError
 from cortexgrid_nb.protocol import openai
 from cortexgrid_nb.protocol.schemas import CONTROLLER_ROUTE, METRICS_ROUTE
-from cortexgrid_nb.records import MIB, ROUTE_ROOT, ModelRef, format_size
+from cortexgrid_nb.records import ROUTE_ROOT, ModelRef
+from cortexgrid_nb.relay import Relay, RelayFailed, prepend_messages, run_until_first_completes
 from cortexgrid_nb.runtime import asgi
+from cortexgrid_nb.runtime.access import ANONYMOUS_CALLER, Caller, authorize_caller
+from cortexgrid_nb.runtime.backend import Clock
 from cortexgrid_nb.runtime.cors import add_cors
-from cortexgrid_nb.runtime.docs_page import serve_docs_page
-from cortexgrid_nb.runtime.gateway.http_relay import HTTPRelay
-from cortexgrid_nb.runtime.gateway.openai_router import describe_models, resolve_model
-from cortexgrid_nb.runtime.http_error import HTTPError
-from cortexgrid_nb.runtime.messages import MODEL_DEPLOYMENT, AdmissionStatus, CatalogEntry, ControllerActor
-from cortexgrid_nb.runtime.ray_adapter.controller_link import ControllerLink
-from cortexgrid_nb.runtime.ray_adapter.forwarding import forward_request
+from cortexgrid_nb.runtime.gateway import openai_router
+from cortexgrid_nb.runtime.gateway.bodies import read_until_disconnect, spool_body
+from cortexgrid_nb.runtime.gateway.queue import RequestQueue
+from cortexgrid_nb.runtime.http_error import HTTPError, ReplicaLost
+from cortexgrid_nb.runtime.messages import (
+    MAX_ENDPOINT_LENGTH,
+    QUEUED_HEADER,
+    CatalogEntry,
+    ControllerActor,
+    ControllerLink,
+)
+from cortexgrid_nb.runtime.static_pages import serve_docs_page, serve_model_list
 
-MAX_QUEUED_BYTES = 1024 * MIB
-READMISSION_INTERVAL_S = 2
-ERROR_STATUSES = {AdmissionStatus.NOT_FOUND: 404, AdmissionStatus.UNAVAILABLE: 503}
+RETURNED_REQUEST_DELAY_S = 1.0
+"""A relayed request comes back if its model has just paused. It waits at most this long for the catalog to say so."""
 
 
 async def _send_errors(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
@@ -41,32 +42,23 @@ async def _send_errors(app: ASGIApp, scope: Scope, receive: Receive, send: Send)
         await asgi.send_error(scope, send, error)
     except ServiceError as error:
         await asgi.send_error(scope, send, HTTPError(503, str(error)))
+    except RelayFailed:
+        await asgi.send_error(scope, send, ReplicaLost())
     except ClientDisconnect:
         pass
 
 
-async def _run_until_first_completes(*awaitables: Awaitable[object]) -> None:
-    """Raise what the first to complete raises, and cancel the others."""
-    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
-    try:
-        for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
-            task.result()
-    finally:
-        for task in tasks:
-            task.cancel()
+def _authorize_caller(scope: Scope, entry: CatalogEntry) -> Caller | None:
+    return authorize_caller(asgi.get_presented_key(scope), entry.access, is_public=entry.release.public)
 
 
 class Gateway:
-    def __init__(self) -> None:
-        self._controller = ControllerLink()
-        self._tasks: set[asyncio.Task[Any]] = set()
-        self._relay = HTTPRelay()
-        self._queued_bytes = 0
+    def __init__(self, controller: ControllerLink, clock: Clock, router: Relay) -> None:
+        self.queue = RequestQueue(controller, clock)
+        self._controller, self._clock, self._router = controller, clock, router
         self._accepted_digest = b""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            return await asgi.complete_lifespan(receive, send)
         if scope["path"] == METRICS_ROUTE and scope["type"] == "http":
             handle = self._send_metrics
         elif scope["path"].startswith(f"{CONTROLLER_ROUTE}/"):
@@ -109,118 +101,67 @@ class Gateway:
             raise HTTPError(404, f"a model's address is {ROUTE_ROOT}/FAMILY/SUFFIX/RUN_NAME") from None
         if await serve_docs_page(scope, send, ref):
             return
-        is_model_list = scope["path"] == ref.route + openai.MODELS_PATH
-        needs_release = is_model_list or asgi.get_header(scope, b"origin")
-        releases = [model.release for model in await self._list_models(scope, str(ref))] if needs_release else []
+        entry = self.queue.catalog.get(str(ref))
+        # What is relayed is checked again by its replica. Any other response must rest on the present catalog.
+        if not entry or entry.failure or scope.get("method") != "POST" or not _authorize_caller(scope, entry):
+            await self.queue.refresh_catalog()
+            if (entry := self.queue.catalog.get(str(ref))) is None:
+                raise HTTPError(404, f"{ref} is not deployed")
+        handle = partial(_send_errors, partial(self._queue_and_relay, entry))
+        await add_cors(handle, scope, [entry.release])(scope, receive, send)
 
-        async def handle(scope: Scope, receive: Receive, send: Send) -> None:
-            request_id = uuid.uuid4().hex
-            await self._admit_request(ref, scope, request_id, wait=False)
-            if is_model_list and any(release.openai_paths for release in releases):
-                return await asgi.send_response(send, 200, openai.encode_model_list([ref]))
-            if scope["type"] == "websocket":
-                await self._controller.call(ControllerActor.request_start, str(ref))
-                raise HTTPError(503, "the model is starting; connect again")
-            async with self._hold_body(scope, receive) as body:
-                return await _run_until_first_completes(
-                    self._forward_when_ready(ref, scope, request_id, body, send), receive()
-                )
+    async def _queue_and_relay(self, entry: CatalogEntry, scope: Scope, receive: Receive, send: Send) -> None:
+        name, caller = str(entry.ref), _authorize_caller(scope, entry)
+        earlier_wait = asgi.get_header(scope, QUEUED_HEADER)
+        arrived_at = self._clock.now() - asgi.parse_seconds(earlier_wait)
 
-        await add_cors(partial(_send_errors, handle), scope, releases)(scope, receive, send)
+        async def wait_until_routed(caller: Caller) -> None:
+            if earlier_wait and entry.is_routed:
+                await self.queue.wait_for_change(name, RETURNED_REQUEST_DELAY_S)
+            await self.queue.wait_until_routed(entry, is_trusted=caller.is_trusted)
+
+        with contextlib.ExitStack() as stack:
+            try:
+                if caller is None:
+                    raise asgi.create_unauthorized_error(scope)
+                if await serve_model_list(scope, send, entry.ref, entry.release):
+                    return
+                mark_sent = stack.enter_context(self.queue.count_request(entry))
+                if earlier_wait or not entry.is_routed:
+                    messages: list[Message] = []
+                    await run_until_first_completes(wait_until_routed(caller), read_until_disconnect(receive, messages))
+                    receive = prepend_messages(messages, receive)
+            except (HTTPError, ClientDisconnect) as error:
+                endpoint = scope["path"].removeprefix(entry.ref.route)[:MAX_ENDPOINT_LENGTH] or "/"
+                waited_ms, status = round((self._clock.now() - arrived_at) * 1000, 2), asgi.get_status(error)
+                row = (arrived_at, (caller or ANONYMOUS_CALLER).name, endpoint, None, status, waited_ms, waited_ms)
+                self.queue.record_refusal(name, row)
+                raise
+            headers = [header for header in scope["headers"] if header[0] != QUEUED_HEADER]
+            headers.append((QUEUED_HEADER, b"%.5f" % (self._clock.now() - arrived_at)))
+            await self._router.relay_request(dict(scope, headers=headers), receive, send, mark_sent)
 
     async def _handle_openai_request(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path, models = scope["path"].removeprefix(openai.GRID_ROUTE).rstrip("/"), await self._list_models(scope, None)
-        allowed = [model for model in models if model.is_allowed]
+        path = scope["path"].removeprefix(openai.GRID_ROUTE).rstrip("/")
+        await self.queue.refresh_catalog()
+        entries = [entry for entry in self.queue.catalog.values() if entry.release.openai_paths]
+        allowed = [entry for entry in entries if _authorize_caller(scope, entry)]
+        owner = openai_router.find_key_owner(asgi.get_presented_key(scope), allowed)
 
         async def handle(scope: Scope, receive: Receive, send_with_cors: Send) -> None:
             if not allowed:
-                raise HTTPError(401, "this key may call no model that has a chat or embeddings method; check api_key")
+                raise HTTPError(401, "this key may call no model that has one of OpenAI's routes; check api_key")
             if f"{path}/".startswith(f"{openai.MODELS_PATH}/"):
                 asgi.check_method(scope, "GET")
-                body = describe_models(path.removeprefix(openai.MODELS_PATH)[1:], allowed)
-                return await asgi.send_response(send_with_cors, 200, body)
-            if path not in (openai.CHAT_PATH, openai.EMBEDDINGS_PATH):
-                raise HTTPError(404, f"no route {path}; there are {openai.CHAT_PATH} and {openai.EMBEDDINGS_PATH}")
+                listing = openai_router.describe_models(path.removeprefix(openai.MODELS_PATH)[1:], allowed, owner)
+                return await asgi.send_response(send_with_cors, 200, listing)
+            openai_router.check_path(path, allowed)
             asgi.check_method(scope, "POST")
-            async with self._hold_body(scope, receive) as body:
-                request = asgi.parse_json_object(await asgi.decompress_body(scope, body))
-                ref = resolve_model(request.get("model"), path, allowed)
+            async with spool_body(scope, receive) as body:
+                entry = openai_router.resolve_model(await openai_router.read_model(scope, body), path, allowed, owner)
+                model_path = entry.ref.route + path
+                scope = dict(scope, path=model_path, raw_path=model_path.encode())
                 # The replica applies this model's own CORS policy, and not that of every model.
-                return await _run_until_first_completes(
-                    self._relay.relay_request(ref.route + path, scope, body, send), receive()
-                )
+                return await self._queue_and_relay(entry, scope, body.create_receive(receive), send)
 
-        await add_cors(partial(_send_errors, handle), scope, [model.release for model in models])(scope, receive, send)
-
-    async def _list_models(self, scope: Scope, name: str | None) -> list[CatalogEntry]:
-        return await self._controller.call(ControllerActor.list_catalog, asgi.get_presented_key(scope), name)
-
-    @contextlib.asynccontextmanager
-    async def _hold_body(self, scope: Scope, receive: Receive) -> AsyncIterator[bytes]:
-        """Read the body, and count it against `MAX_QUEUED_BYTES` until the block ends."""
-        body_size = 0
-
-        def count_bytes(size: int) -> None:
-            nonlocal body_size
-            body_size += size
-            self._queued_bytes += size
-            if self._queued_bytes > MAX_QUEUED_BYTES:
-                raise HTTPError(
-                    503, f"{format_size(MAX_QUEUED_BYTES)} of requests are already waiting for paused models"
-                )
-
-        try:
-            yield await asgi.read_body(scope, receive, count_bytes)
-        finally:
-            self._queued_bytes -= body_size
-
-    async def _admit_request(self, ref: ModelRef, scope: Scope, request_id: str, *, wait: bool) -> bool:
-        key, endpoint = asgi.get_presented_key(scope), scope["path"].removeprefix(ref.route) or "/"
-        admission = await self._controller.call(
-            ControllerActor.admit_request, str(ref), key, request_id, wait, endpoint, scope.get("may_queue", True)
-        )
-        if admission.status is AdmissionStatus.UNAUTHORIZED:
-            raise asgi.create_unauthorized_error(scope)
-        if admission.status is AdmissionStatus.REDIRECT:
-            await asgi.raise_redirect(scope)
-        if admission.status in ERROR_STATUSES:
-            raise HTTPError(ERROR_STATUSES[admission.status], admission.message)
-        return admission.status is AdmissionStatus.FORWARD
-
-    async def _forward_when_ready(self, ref: ModelRef, scope: Scope, request_id: str, body: bytes, send: Send) -> None:
-        is_released = False
-
-        def release_once() -> None:
-            nonlocal is_released
-            if not is_released:
-                is_released = True
-                self._tasks.add(task := asyncio.create_task(self._release_request(ref, request_id)))
-                task.add_done_callback(self._tasks.discard)
-
-        async def readmit_until_accepted() -> None:
-            """If the replica has ended meanwhile, this starts another or raises. The request would wait for ever."""
-            await asyncio.sleep(READMISSION_INTERVAL_S)
-            while not is_released:
-                try:
-                    await self._admit_request(ref, scope, request_id, wait=True)
-                except (HTTPError, ServiceError):
-                    if not is_released:
-                        raise
-                await asyncio.sleep(READMISSION_INTERVAL_S)
-            await asyncio.Future()
-
-        try:
-            queued_at = time.monotonic()
-            while not await self._admit_request(ref, scope, request_id, wait=True):
-                pass
-            scope["upstream_s"] = scope["queued_s"] = scope.get("queued_s", 0) + time.monotonic() - queued_at
-            await _run_until_first_completes(
-                forward_request((ref.app_name, MODEL_DEPLOYMENT), scope, body, send, release_once),
-                readmit_until_accepted(),
-            )
-        finally:
-            release_once()
-
-    async def _release_request(self, ref: ModelRef, request_id: str) -> None:
-        with contextlib.suppress(ServiceError):
-            await self._controller.call(ControllerActor.release_request, str(ref), request_id)
+        await add_cors(partial(_send_errors, handle), scope, [entry.release for entry in entries])(scope, receive, send)

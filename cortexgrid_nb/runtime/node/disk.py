@@ -1,4 +1,4 @@
-"""Measures and trims what the grid keeps on a node's disk: cached blobs, package overlays and replicas' log files."""
+"""Measures and trims what the grid keeps on a node's disk: cached blobs, package overlays, and replicas' files."""
 
 from __future__ import annotations
 
@@ -40,6 +40,17 @@ def register_replica_files(cache: str, replica_id: str) -> None:
         file.write(json.dumps(entry).encode())
 
 
+def get_working_directory(cache: str, pid: int) -> Path:
+    return Path(cache, "scratch", str(pid))
+
+
+def enter_working_directory(cache: str) -> None:
+    """A relative path must not find what the notebook, another model or an earlier process has left."""
+    remove_tree(directory := get_working_directory(cache, os.getpid()))
+    directory.mkdir(mode=0o700, parents=True)
+    os.chdir(directory)
+
+
 def inspect_disk(cache: str, store: Store, trim: bool) -> NodeDisk:
     """With `trim`, first delete what no deployment and no running process needs."""
     before = after = _list_file_sizes(cache)
@@ -63,6 +74,9 @@ def _trim_node(cache: str, store: Store) -> None:
             for path in (*log_paths, get_output_path(cache, pid), index_path):
                 with contextlib.suppress(OSError):
                     path.unlink()
+    for directory in Path(cache, "scratch").glob("*"):
+        if not (directory.name.isdecimal() and psutil.pid_exists(int(directory.name))):
+            remove_tree(directory)
     if unused_overlays := set(overlays) - used_overlays:
         with contextlib.suppress(Timeout), FileLock(Path(cache, "packages", "lock"), 0, 0o600):  # an install holds it
             for overlay in unused_overlays:
@@ -120,5 +134,6 @@ def _list_file_sizes(cache: str) -> dict[str, dict[tuple[int, int], int]]:
     return {
         "cached bundles and weights": get_sizes(list_files("blobs", "trees", "downloads")),
         "installed packages": get_sizes(list_files("packages")),
+        "replicas' working directories": get_sizes(list_files("scratch")),
         "replica logs": get_sizes([*list_files("logs"), *ray_logs]),
     }

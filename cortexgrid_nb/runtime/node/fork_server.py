@@ -27,16 +27,12 @@ RAYLET_POLL_INTERVAL_S = 2
 RAYLET_OPTION = "--raylet-name="
 CONTEXT_OPTION = "--serialized-runtime-env-context="
 BASE_MODULES = (
-    "ray.serve._private.replica",
-    "ray.serve._private.controller",
-    "cortexgrid_nb.runtime.actors.controller",
+    "cortexgrid_nb.runtime.actors.launch",
     # Every replica imports these on first use.
     "anyio._backends._asyncio",
     "pyarrow.json",
     "pydantic.dataclasses",
     "pydantic.v1",
-    "ray._common.pydantic_compat",
-    "ray._private.arrow_serialization",
     "threadpoolctl",
     "uvicorn.lifespan.off",
     "uvicorn.protocols.http.auto",

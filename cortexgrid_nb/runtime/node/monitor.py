@@ -17,6 +17,7 @@ from cortexgrid_nb.runtime.gpu_driver import create_driver
 from cortexgrid_nb.runtime.messages import NodeReport, ProcessId, Settings
 from cortexgrid_nb.runtime.node import disk as node_disk
 from cortexgrid_nb.runtime.node.output_file import FinalOutput, read_final_output
+from cortexgrid_nb.store.cache import remove_tree
 from cortexgrid_nb.store.documents import CREDENTIAL_KEY
 from cortexgrid_nb.store.store import Store
 
@@ -60,6 +61,7 @@ class NodeMonitor:
         for process in exited:
             if not psutil.pid_exists(process.pid) or psutil.Process(process.pid).status() == psutil.STATUS_ZOMBIE:
                 _kill_process_group(process)
+            await self._remove_working_directory(process)
         self._has_reported = True
         all_gpus = await asyncio.to_thread(self._driver.list_gpus) if self._gpu_count else []
         gpus = select_visible_gpus(all_gpus, self._visible_devices)[: self._gpu_count]
@@ -88,6 +90,7 @@ class NodeMonitor:
             _kill_process_group(process)
         while _find_process(process):
             await asyncio.sleep(KILL_POLL_INTERVAL_S)
+        await self._remove_working_directory(process)
 
     async def inspect_disk(self, trim: bool) -> NodeDisk:
         return await asyncio.to_thread(node_disk.inspect_disk, self._cache, self._store, trim)
@@ -98,6 +101,9 @@ class NodeMonitor:
         except (CortexGridError, ImportError) as error:
             return str(error)
         return ""
+
+    async def _remove_working_directory(self, process: ProcessId) -> None:
+        await asyncio.to_thread(remove_tree, node_disk.get_working_directory(self._cache, process.pid))
 
     async def _read_final_output(self, exited: set[ProcessId]) -> dict[ProcessId, FinalOutput]:
         """It reads the secrets from the store, whose outage must not delay the report of an exit."""

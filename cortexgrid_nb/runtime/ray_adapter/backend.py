@@ -6,7 +6,6 @@ import asyncio
 import json
 import sys
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +16,17 @@ from cortexgrid_nb.bundle.manifest import Manifest, Requirement
 from cortexgrid_nb.placement.selectors import NODE_ID
 from cortexgrid_nb.placement.snapshot import Node
 from cortexgrid_nb.protocol.schemas import PROTOCOL, ControllerInfo, NodeDisk
-from cortexgrid_nb.records import ModelRef
-from cortexgrid_nb.runtime.backend import ApplicationSpec, ApplicationStatus, NodeResources
-from cortexgrid_nb.runtime.messages import NodeReport, ProcessId, ReplicaSpec, Settings
+from cortexgrid_nb.runtime.backend import ApplicationStatus, NodeResources
+from cortexgrid_nb.runtime.messages import (
+    NAMESPACE,
+    ROUTER_NAME,
+    NodeReport,
+    ProcessId,
+    ReplicaSpec,
+    RouterReport,
+    Routes,
+    Settings,
+)
 from cortexgrid_nb.runtime.node import fork_server, packages
 from cortexgrid_nb.runtime.ray_adapter import internals
 from cortexgrid_nb.runtime.ray_adapter.applications import Applications, create_runtime_env
@@ -28,9 +35,6 @@ from cortexgrid_nb.runtime.ray_adapter.nodes import read_nodes
 from cortexgrid_nb.store.cache import Cache
 from cortexgrid_nb.store.documents import Release
 from cortexgrid_nb.store.store import Store
-
-HAPROXY_HARD_STOP_AFTER_S = 120
-"""Serve's default."""
 
 
 @ray.remote(num_cpus=0, max_calls=1, max_retries=0)
@@ -45,18 +49,11 @@ class RayBackend:
         self._cache = Cache(Path(settings.cache), Store(settings.store))
         self._monitors: dict[str, Any] = {}
         self._gpu_counts: dict[str, int] = {}
-        self._serve_variables = internals.get_serve_variables()
-        internals.skip_actor_disassembly()
+        self._router: Any = None
 
     def get_info(self) -> ControllerInfo:
         return ControllerInfo(
-            protocol=PROTOCOL,
-            ray=ray.__version__,
-            python=sys.version_info[:2],
-            haproxy=self._serve_variables.get("RAY_SERVE_ENABLE_HA_PROXY") == "1",
-            max_stream_s=int(
-                self._serve_variables.get("RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S", HAPROXY_HARD_STOP_AFTER_S)
-            ),
+            protocol=PROTOCOL, ray=ray.__version__, python=sys.version_info[:2], router_port=self._settings.port
         )
 
     async def preload_modules(self, modules: list[str], environment: dict[str, str] | None) -> None:
@@ -66,25 +63,24 @@ class RayBackend:
             for node in self._monitors:
                 self._preload_on_node(node, modules)
 
-    async def prepare_replica_spec(
-        self, spec: ReplicaSpec, release: Release, environment: dict[str, str] | None
-    ) -> ReplicaSpec:
+    async def start_replica(self, spec: ReplicaSpec, release: Release, environment: dict[str, str] | None) -> None:
         manifest = await asyncio.to_thread(self._cache.read_document, release.bundle, Manifest)
-        if self._settings.local:  # the server must first take this kernel's environment variables
+        if self._settings.local:  # the server must first take the release's environment variables
             await self.preload_modules(manifest.imports, environment)
-        return replace(spec, runtime_env=self._create_runtime_env(manifest.imports, manifest.requirements))
+        runtime_env = self._create_runtime_env(manifest.imports, manifest.requirements)
+        await self._applications.create_application(spec, runtime_env)
 
-    async def apply_application(self, application: ApplicationSpec) -> None:
-        await self._applications.apply_application(application)
+    async def delete_application(self, app_name: str) -> None:
+        await self._applications.delete_application(app_name)
 
-    async def delete_application(self, ref: ModelRef) -> None:
-        await self._applications.delete_application(ref)
-
-    async def list_applications(self) -> dict[ModelRef, ApplicationStatus]:
+    async def list_applications(self) -> dict[str, ApplicationStatus]:
         return await self._applications.list_statuses()
 
-    async def is_routed(self, ref: ModelRef) -> bool:
-        return await self._applications.is_routed(ref)
+    async def apply_routes(self, revision: str, routes: Routes) -> RouterReport:
+        return await self._call_router("apply_routes", revision, routes)
+
+    async def watch_routes(self, known: RouterReport | None, timeout_s: float) -> RouterReport:
+        return await self._call_router("watch_routes", known, timeout_s)
 
     async def kill_replica(self, node: str, process: ProcessId) -> None:
         await self._call_monitor(node, "kill_process", process)
@@ -115,6 +111,15 @@ class RayBackend:
     async def release_lease(self, node: str, gpu_id: int) -> None:
         await self._leases.release_lease(node, gpu_id)
 
+    async def _call_router(self, method_name: str, *arguments: object) -> RouterReport:
+        router = self._router = self._router or await asyncio.to_thread(ray.get_actor, ROUTER_NAME, NAMESPACE)
+        try:
+            report: RouterReport = await getattr(router, method_name).remote(*arguments)
+        except RayActorError:
+            self._router = None
+            raise
+        return report
+
     async def _call_monitor(self, node: str, method_name: str, *arguments: object) -> Any:
         """A monitor starts on first use, and ends with this process."""
         if node not in self._monitors:
@@ -131,8 +136,6 @@ class RayBackend:
     def _preload_on_node(self, node: str, modules: list[str]) -> None:
         """Start a worker as a replica's is started, so that the fork server imports `modules` for it."""
         runtime_env = self._create_runtime_env(modules, ())
-        if "py_executable" in runtime_env:  # a replica inherits these, and a server with other values is replaced
-            runtime_env["env_vars"] = self._serve_variables | runtime_env["env_vars"]
         _exit_worker.options(runtime_env=runtime_env, label_selector={NODE_ID: node}).remote()
 
     def _create_runtime_env(self, imports: Sequence[str], requirements: Sequence[Requirement]) -> dict[str, Any]:

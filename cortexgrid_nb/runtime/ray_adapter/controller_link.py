@@ -17,8 +17,8 @@ CONTROLLER_TIMEOUT_S = 60
 RETRY_INTERVAL_S = 0.1
 
 
-class ControllerLink:
-    """Every method of the controller may safely be repeated."""
+class ActorLink:
+    """Implements `ControllerLink`. Every method of the controller may safely be repeated."""
 
     def __init__(self) -> None:
         self._actor: Any = None

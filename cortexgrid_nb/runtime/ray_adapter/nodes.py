@@ -14,6 +14,10 @@ from cortexgrid_nb.runtime.backend import NodeResources
 from cortexgrid_nb.runtime.ray_adapter import internals
 
 
+def get_node_ip() -> str:
+    return str(ray.util.get_node_ip_address())
+
+
 def read_nodes() -> list[NodeResources]:
     nodes = sorted((parse_node(row) for row in ray.nodes() if row["Alive"]), key=lambda node: (node.name, node.id))
     free = internals.get_free_resources()

@@ -1,9 +1,8 @@
-"""A `ServeBackend`, a store and a gateway in memory, with random latencies."""
+"""A `ServeBackend`, a store and a `ControllerLink` in memory, with random latencies."""
 
 import asyncio
 import itertools
 from collections import Counter
-from dataclasses import replace
 
 from cortexgrid_nb.errors import NotFound, ServiceError
 from cortexgrid_nb.gpu.driver import GPU
@@ -13,14 +12,19 @@ from cortexgrid_nb.runtime.backend import ApplicationStatus, NodeResources
 from cortexgrid_nb.runtime.controller.api import ControllerAPI
 from cortexgrid_nb.runtime.controller.controller import Controller
 from cortexgrid_nb.runtime.controller.service import ControllerService
-from cortexgrid_nb.runtime.messages import AdmissionStatus, NodeReport, ReplicaState
+from cortexgrid_nb.runtime.messages import NodeReport
 from cortexgrid_nb.store.documents import DeploymentRecord, get_record_key
 from cortexgrid_nb.store.store import decode_document, encode_document
 from support.simulation.clock import LoopClock
-from support.simulation.replica import CallFailed, FakeReplica
+from support.simulation.replica import SimulatedReplica
+from support.simulation.router import SimulatedRouter
 
 KERNEL_PID = 1
 SERVE_INTERVAL_S = 0.2
+
+
+class ServeRestarting(Exception):
+    """The one error, besides the store's, that the controller may log."""
 
 
 class MemoryStore:
@@ -67,13 +71,16 @@ class World:
         self.applications, self.replicas, self.store = {}, [], MemoryStore(self)
         self.leases, self.ray_work, self.kernel_mib = set(), set(), Counter()
         self.checkpoint_failure_rate, self.is_index_down = 0, False
-        self._clock, self._start_nodes, self._controller_calls = LoopClock(), {}, set()
+        self.clock, self._controller_calls = LoopClock(), set()
         self.controller = None
         self.restart_controller()
+        self.router = SimulatedRouter(self)
+        self.call_model = self.router.call_model
+        self.apply_routes, self.watch_routes = self.router.apply_routes, self.router.watch_routes
         self._serve_loop = asyncio.create_task(self._run_serve_loop())
 
     def now(self):
-        return self._clock.now()
+        return self.clock.now()
 
     async def delay(self):
         await asyncio.sleep(self.rng.expovariate(200) if self.rng.random() < 0.98 else self.rng.uniform(0, 0.5))
@@ -83,8 +90,13 @@ class World:
             self.controller.stop()
             for task in (*self._controller_calls, *self.service._startup_steps.values()):
                 task.cancel()
-        self.controller = Controller(self, self.store, self._clock)
+        self.controller = Controller(self, self.store, self.clock)
         self.service, self.api = ControllerService(self.controller), ControllerAPI(self.controller)
+
+    async def call(self, method, *arguments):
+        result = await self.call_controller(lambda service: getattr(service, method.__name__)(*arguments))
+        await self.delay()
+        return result
 
     async def call_controller(self, call):
         """Like `ControllerLink`, repeat a call that a restart interrupts."""
@@ -103,35 +115,6 @@ class World:
             return await getattr(api, method_name)(*arguments, **keywords)
 
         return await self.call_controller(call)
-
-    async def call_model(self, ref, duration_s):
-        while True:
-            application, running = self.applications.get(ref), self._list_running(ref)
-            is_routed = application and application.routed and running
-            call = (
-                self.rng.choice(running).call(duration_s) if is_routed else self.call_through_gateway(ref, duration_s)
-            )
-            if release_id := await call:
-                return release_id
-            await asyncio.sleep(0.2)  # a redirect
-
-    async def call_through_gateway(self, ref, duration_s, may_queue=True):
-        name, request_id = str(ref), str(next(self.ids))
-        while True:
-            admission = await self.call_controller(
-                lambda service: service.admit_request(name, b"", request_id, True, "", may_queue)
-            )
-            if admission.status is AdmissionStatus.FORWARD:
-                break
-            if admission.status is AdmissionStatus.REDIRECT:
-                return await self.call_controller(lambda service: service.release_request(name, request_id))
-            if admission.status is not AdmissionStatus.WAIT:
-                raise CallFailed(admission.status)
-        if not (running := self._list_running(ref)):
-            raise CallFailed("the replica died")
-        call = asyncio.create_task(self.rng.choice(running).call(duration_s, may_queue))
-        await self.call_controller(lambda service: service.release_request(name, request_id))
-        return await call
 
     def list_holders(self, node, gpu_id):
         return [r for r in self.replicas if r.holds_gpu and r.node == node and gpu_id in r.assignment.gpu_ids]
@@ -158,47 +141,37 @@ class World:
         return True
 
     def get_info(self):
-        return ControllerInfo(protocol=PROTOCOL, ray="", python=(3, 14), haproxy=False)
+        return ControllerInfo(protocol=PROTOCOL, ray="", python=(3, 14))
 
-    async def prepare_replica_spec(self, spec, release, environment):
-        await self.delay()
-        return replace(spec, runtime_env={})
-
-    async def apply_application(self, application):
+    async def start_replica(self, spec, release, environment):
         await self.delay()
         if self.rng.random() < 0.01:
-            raise RuntimeError("Serve's controller is restarting")
-        ref = application.replica_spec.ref
-        self.applications[ref], self._start_nodes[ref] = application, list(application.start_nodes)
+            raise ServeRestarting
+        self.applications[spec.app_name] = spec
         await self.delay()
 
-    async def delete_application(self, ref):
+    async def delete_application(self, app_name):
         await self.delay()
-        self.applications.pop(ref, None)
+        self.applications.pop(app_name, None)
 
     async def list_applications(self):
         await self.delay()
-        refs = {*self.applications, *(replica.spec.ref for replica in self.replicas)}
-        running = {ref: frozenset(replica.id for replica in self._list_running(ref)) for ref in sorted(refs)}
-        known = {ref: frozenset(replica.id for replica in self.replicas if replica.spec.ref == ref) for ref in refs}
+        running = {replica.spec.app_name for replica in self.replicas}
         return {
-            ref: ApplicationStatus(running_replicas=ids, live_replicas=ids, all_replicas=known[ref])
-            for ref, ids in running.items()
+            name: ApplicationStatus(is_running=name in self.applications, is_deleting=name not in self.applications)
+            for name in sorted({*running, *self.applications})
         }
-
-    async def is_routed(self, ref):
-        return ref in self.applications and self.applications[ref].routed
 
     async def kill_replica(self, node, process):
         await self.delay()
         for replica in self.replicas:
             if replica.process == process:
-                replica.exit()
+                replica.exit("killed")
 
     async def list_nodes(self):
         await self.delay()
         busy = Counter(node for node, _ in (*self.leases, *self.ray_work))
-        cpus = {node: sum(r.spec.cpus for r in self.replicas if r.is_alive and r.node == node) for node in self.nodes}
+        cpus = {node: sum(r.assignment.cpus for r in self.replicas if r.is_alive and r.node == node) for node in self.nodes}
         return [
             NodeResources(
                 node=node,
@@ -246,32 +219,15 @@ class World:
             self.violations.append(f"the lease on GPU {gpu_id} of {node} was released while a replica holds it")
         self.leases.remove((node, gpu_id))
 
-    def _list_running(self, ref):
-        replicas = (replica for replica in self.replicas if replica.spec.ref == ref and replica.is_alive)
-        return [r for r in replicas if r.serve_state == "RUNNING" and r.state is not ReplicaState.RETIRED]
-
     async def _run_serve_loop(self):
+        """Serve starts another process for an application whose own has died, and ends that of a deleted one."""
         while True:
             await asyncio.sleep(SERVE_INTERVAL_S)
-            self.replicas = [replica for replica in self.replicas if replica.is_alive]
             for replica in self.replicas:
-                is_idle = not (replica.calls or replica.queued_count or replica.forwarded_count)
-                if replica.serve_state == "STOPPING" and is_idle and self.rng.random() < 0.1:
-                    replica.exit()
-                elif replica.spec.ref not in self.applications:
-                    replica.serve_state = "STOPPING"
-            for ref, application in self.applications.items():
-                self._scale_application(ref, application)
-
-    def _scale_application(self, ref, application):
-        spec, active = application.replica_spec, [r for r in self.replicas if r.serve_state != "STOPPING"]
-        own = sorted((r for r in active if r.spec == spec), key=lambda r: r.id not in application.retained_replicas)
-        is_replaced = not application.surge or sum(r.serve_state == "RUNNING" for r in own) >= application.replica_count
-        outdated = [r for r in active if r.spec.ref == ref and r.spec != spec]
-        for replica in own[application.replica_count :] + [
-            r for r in outdated if is_replaced or r.serve_state == "STARTING"
-        ]:
-            replica.serve_state = "STOPPING"
-        for _ in range(application.replica_count - len(own)):
-            nodes = self._start_nodes[ref]
-            self.replicas.append(FakeReplica(self, spec, nodes.pop(0) if nodes else spec.node))
+                if replica.spec.app_name not in self.applications and self.rng.random() < 0.3:
+                    replica.exit("its application was deleted")
+            self.replicas = [replica for replica in self.replicas if replica.is_alive]
+            running = {replica.spec.app_name for replica in self.replicas}
+            for name, spec in self.applications.items():
+                if name not in running and self.rng.random() < 0.7:
+                    self.replicas.append(SimulatedReplica(self, spec))

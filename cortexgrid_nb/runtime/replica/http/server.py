@@ -1,47 +1,26 @@
-"""A replica's ASGI application: it checks the key, and serves, queues or forwards each request."""
+"""A replica's ASGI application: it checks the key, and serves each request or gives it back to the router."""
 
 from __future__ import annotations
 
 import asyncio
 import sys
-import time
 from collections.abc import Callable
-from enum import Enum, auto
-from typing import Any
 
 from starlette.requests import ClientDisconnect
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
-from cortexgrid_nb.protocol import openai
 from cortexgrid_nb.records import ModelRef
 from cortexgrid_nb.runtime import asgi
 from cortexgrid_nb.runtime.access import ANONYMOUS_CALLER, ModelAccess, authorize_caller
 from cortexgrid_nb.runtime.cors import add_cors
-from cortexgrid_nb.runtime.docs_page import serve_docs_page
-from cortexgrid_nb.runtime.http_error import CallNotStarted, HTTPError
-from cortexgrid_nb.runtime.messages import GATEWAY_APP, GATEWAY_DEPLOYMENT, MAX_QUEUED_REQUESTS
-from cortexgrid_nb.runtime.ray_adapter.forwarding import forward_request
+from cortexgrid_nb.runtime.http_error import TOO_EARLY, CallNotStarted, HTTPError
+from cortexgrid_nb.runtime.messages import MAX_QUEUED_REQUESTS
 from cortexgrid_nb.runtime.replica import output
 from cortexgrid_nb.runtime.replica.http.metrics import ReplicaMetrics
 from cortexgrid_nb.runtime.replica.http.request_log import RequestLog, RequestTrace
 from cortexgrid_nb.runtime.replica.model.runner import ModelRunner
-
-
-class Handling(Enum):
-    SERVE = auto()
-    QUEUE = auto()
-    FORWARD = auto()
-    REDIRECT = auto()
-    """The process must end before the model can serve again, so the caller has to send the request anew."""
-
-
-def _replay_body(body: bytes, receive: Receive) -> Receive:
-    messages: list[Message] = [{"type": "http.request", "body": body}]
-
-    async def receive_again() -> Message:
-        return messages.pop() if messages else await receive()
-
-    return receive_again
+from cortexgrid_nb.runtime.replica.state_machine import Handling
+from cortexgrid_nb.runtime.static_pages import serve_docs_page, serve_model_list
 
 
 class ReplicaServer:
@@ -50,19 +29,13 @@ class ReplicaServer:
         self.access = ModelAccess()
         self.request_log = RequestLog(ref.route)
         self.metrics = ReplicaMetrics()
-        self.calls: dict[asyncio.Task[Any] | None, tuple[float, str]] = {}
-        """The start time and the path of each request that the model is serving, oldest first."""
-        self.queued_count = self.forwarded_count = 0
-        self.may_queue_forwarded = False
-        self.on_timeout: Callable[[float], None] = lambda timeout_s: None
+        self.requests: dict[RequestTrace, None] = {}
+        """Those that the model is serving, oldest first."""
         self._has_reported_start = False
-        self._ref, self._route = ref, ref.route
+        self._ref, self._route, self._prefix = ref, ref.route, f"{ref.route}/"
         self._report_activity, self._report_now = report_activity, report_now
-        self._handling, self._handling_changed = Handling.QUEUE, asyncio.Event()
-
-    @property
-    def in_flight(self) -> int:
-        return len(self.calls) + self.forwarded_count
+        self._handling, self._handling_changed = Handling.REJECT, asyncio.Event()
+        self._request_arrived = asyncio.Event()
 
     def set_handling(self, handling: Handling) -> None:
         if handling is not self._handling:
@@ -70,132 +43,100 @@ class ReplicaServer:
             self._handling_changed.set()
             self._handling_changed = asyncio.Event()
 
+    async def wait_for_request(self) -> None:
+        self._request_arrived.clear()
+        await self._request_arrived.wait()
+
+    def watch_disconnects(self) -> None:
+        """Call this periodically. A task for each request from its start would cost more than a small call."""
+        for request in self.requests:
+            request.watch_disconnect()
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            return await asgi.complete_lifespan(receive, send)
-        return await add_cors(self._respond, scope, [self.runner.release] if self.runner else ())(scope, receive, send)
+        runner = self.runner
+        # Access is checked after these waits, since the release may change during them.
+        while runner and (self._handling is Handling.HOLD or not runner.admission.is_set()):
+            await (self._handling_changed if self._handling is Handling.HOLD else runner.admission).wait()
+        if not runner or self._handling is Handling.REJECT or not f"{scope['path']}/".startswith(self._prefix):
+            await _return_to_router(scope, send)
+        elif runner.release.cors or runner.release.app_cors is not None:
+            await add_cors(self._respond, scope, [runner.release])(scope, receive, send)
+        else:
+            await self._respond(scope, receive, send)
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        trace = RequestTrace(send)
+        assert self.runner is not None
+        runner, release, request = self.runner, self.runner.release, RequestTrace(scope, receive, send)
+        is_get = scope.get("method") == "GET"
+        if is_get and await serve_docs_page(scope, send, self._ref):
+            return
+        caller = authorize_caller(asgi.get_presented_key(scope), self.access, is_public=release.public)
+        caller_name, scope["trusted"] = caller or ANONYMOUS_CALLER
         try:
-            await self._handle_request(scope, receive, trace.send)
+            if caller is None:
+                raise asgi.create_unauthorized_error(scope)
+            if len(self.requests) >= MAX_QUEUED_REQUESTS:
+                raise HTTPError(503, f"{MAX_QUEUED_REQUESTS} requests are already waiting for this replica")
+            if not (is_get and await serve_model_list(scope, request.send, self._ref, release)):
+                await self.serve_request(runner, request, release.request_timeout)
+        except CallNotStarted:
+            await _return_to_router(scope, send)
+            return
         except HTTPError as error:
-            await asgi.send_error(scope, trace.send, error)
+            await asgi.send_error(scope, request.send, error)
         except ClientDisconnect:
             pass
-        finally:
-            if self.runner and "caller" in scope:
-                self.request_log.record_request(scope, trace, self.runner.release.version)
+        self.request_log.record_request(request, caller_name, release.version)
 
-    def _authorize_caller(self, scope: Scope, runner: ModelRunner) -> None:
-        caller = authorize_caller(asgi.get_presented_key(scope), self.access, is_public=runner.release.public)
-        scope["caller"], scope["trusted"] = caller or ANONYMOUS_CALLER
-        if caller is None:
-            raise asgi.create_unauthorized_error(scope)
-
-    async def _handle_request(self, scope: Scope, receive: Receive, send: Send) -> None:
-        runner = self.runner
-        if runner is None or not f"{scope['path']}/".startswith(f"{self._route}/"):
-            raise HTTPError(503, "the proxy's routes were changing; send the request again")
-        if await serve_docs_page(scope, send, self._ref):
-            return
-        if self._handling is not Handling.FORWARD:  # the successor may have other access settings
-            self._authorize_caller(scope, runner)
-            if runner.release.openai_paths and scope["path"] == self._route + openai.MODELS_PATH:
-                await asgi.send_response(send, 200, openai.encode_model_list([self._ref]))
-                return
-        if len(self.calls) + self.queued_count >= MAX_QUEUED_REQUESTS:
-            raise HTTPError(503, f"{MAX_QUEUED_REQUESTS} requests are already waiting for this replica")
-        if self._handling is Handling.QUEUE:
-            if not scope.get("may_queue", True):
-                await asgi.raise_redirect(scope)
-            queued_at = time.monotonic()
-            try:
-                await self._wait_in_queue()
-            finally:
-                scope["queued_s"] = scope.get("queued_s", 0) + time.monotonic() - queued_at
-            self._authorize_caller(scope, runner)  # its key may have been revoked meanwhile
-        if self._handling is Handling.SERVE:
-            try:
-                await self._serve_request(runner, scope, receive, send)
-            except CallNotStarted:
-                await self._handle_request(scope, _replay_body(scope["body"], receive), send)
-        elif scope["type"] != "http":
-            raise HTTPError(503, "the replica is stopping; connect again")
-        elif self._handling is Handling.FORWARD:
-            await self._forward_request(scope, receive, send)
-        else:
-            await asgi.raise_redirect(scope)
-
-    async def _wait_in_queue(self) -> None:
-        self.queued_count += 1
-        if self.queued_count == 1:
-            self._report_now()
-        try:
-            while self._handling is Handling.QUEUE:
-                await self._handling_changed.wait()
-        finally:
-            self.queued_count -= 1
-            if not self.queued_count:
-                self._has_reported_start = True
-                asyncio.get_running_loop().call_soon(self._report_now)
-
-    async def _forward_request(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope.pop("caller", None)  # the replica that serves it records it
-        scope["may_queue"] = self.may_queue_forwarded and scope.get("may_queue", True)
-        self.forwarded_count += 1
-        try:
-            await forward_request((GATEWAY_APP, GATEWAY_DEPLOYMENT), scope, await asgi.read_body(scope, receive), send)
-        finally:
-            self.forwarded_count -= 1
-            self.metrics.last_used = time.monotonic()
-
-    async def _serve_request(self, runner: ModelRunner, scope: Scope, receive: Receive, send: Send) -> None:
+    async def serve_request(self, runner: ModelRunner, request: RequestTrace, timeout_s: float | None) -> None:
+        scope = request.scope
         scope["root_path"], scope["state"] = self._route, dict(runner.state)
-        task, metrics, timeout_s = asyncio.current_task(), self.metrics, runner.release.request_timeout
-        metrics.last_used = started_at = time.monotonic()
-        self.calls[task] = (started_at, scope["path"])
+        self.metrics.last_used = request.started_at
+        self.requests[request] = None
+        self._request_arrived.set()
         if self._report_activity():
             self._has_reported_start = True
         try:
             if timeout_s and scope["type"] == "http":
-                await self._serve_with_timeout(runner, timeout_s, scope, receive, send)
+                await self._serve_with_timeout(runner, request, timeout_s)
             else:
-                await runner.app(scope, receive, send)
+                await runner.app(scope, request.receive, request.send)
         except (HTTPError, ClientDisconnect):
             raise
+        except asyncio.CancelledError:
+            raise ClientDisconnect from None
         except Exception as error:  # from the class's own routes, which have sent a 500 by now
             scope["failed"] = True
             print(f"{scope['path']} failed\n{output.format_error(error)}", file=sys.stderr)
         finally:
-            del self.calls[task]
-            metrics.record_request(started_at, "failed" in scope)
-            if self._has_reported_start and not self.calls:  # or the controller would count it until the next report
+            del self.requests[request]
+            request.stop_watching()
+            self.metrics.record_request(request.started_at, "failed" in scope)
+            if self._has_reported_start and not self.requests:  # or the controller counts it until the next report
                 self._has_reported_start = False
                 self._report_now()
 
-    async def _serve_with_timeout(
-        self, runner: ModelRunner, timeout_s: float, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        """A plain `def` cannot be cancelled, so `on_timeout` checks whether it still runs."""
-        has_started = False
-
-        async def send_and_record(message: Message) -> None:
-            nonlocal has_started
-            has_started = True
-            await send(message)
-
+    async def _serve_with_timeout(self, runner: ModelRunner, request: RequestTrace, timeout_s: float) -> None:
+        scope = request.scope
         try:
             async with asyncio.timeout(timeout_s) as timeout:
-                await runner.app(scope, receive, send_and_record)
+                await runner.app(scope, request.receive, request.send)
         except TimeoutError:
             if not timeout.expired():
                 raise
             message = f"{scope['path'][len(self._route) :]} did not finish within request_timeout={timeout_s:g} s"
             scope["failed"] = True
             print(message, file=sys.stderr)
-            self.on_timeout(timeout_s)
-            if not has_started:
+            if not request.status_code:
                 raise HTTPError(504, message) from None
+            request.status_code = 504
             if encode_error := scope.get("encode_stream_error"):
-                await send({"type": "http.response.body", "body": encode_error(HTTPError(504, message))})
+                await request.send({"type": "http.response.body", "body": encode_error(HTTPError(504, message))})
+
+
+async def _return_to_router(scope: Scope, send: Send) -> None:
+    if scope["type"] == "http":
+        await asgi.send_response(send, TOO_EARLY, b"")
+    else:
+        await send({"type": "websocket.http.response.start", "status": TOO_EARLY, "headers": []})
+        await send({"type": "websocket.http.response.body", "body": b""})

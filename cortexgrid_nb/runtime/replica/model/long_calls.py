@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from types import FrameType
 from typing import Any
@@ -15,6 +14,8 @@ from typing import Any
 from cortexgrid_nb.protocol.schemas import RunningCall
 from cortexgrid_nb.runtime.messages import LONG_CALL_S
 from cortexgrid_nb.runtime.replica import output
+from cortexgrid_nb.runtime.replica.http.request_log import RequestTrace
+from cortexgrid_nb.runtime.replica.model import threads
 
 
 def _list_frames(frame: FrameType | None) -> list[FrameType]:
@@ -38,23 +39,22 @@ def _describe_call(default_name: str, age_s: float, frames: list[FrameType]) -> 
 class LongCallDetector:
     """Create it on the event loop's thread."""
 
-    def __init__(self, thread_start_times: Mapping[int, float]) -> None:
-        """`thread_start_times` has the time at which each busy model thread began its call."""
-        self._thread_start_times = thread_start_times
+    def __init__(self) -> None:
         self._loop_thread_id = threading.get_ident()
 
-    def find_long_call(self, calls: Mapping[asyncio.Task[Any] | None, tuple[float, str]]) -> RunningCall | None:
+    def find_long_call(self, requests: Iterable[RequestTrace]) -> RunningCall | None:
         now = time.monotonic()
-        thread_id, started_at = min(dict(self._thread_start_times).items(), key=lambda item: item[1], default=(0, now))
+        start_times = {thread_id: call.started_at for thread_id, call in dict(threads.running_calls).items()}
+        thread_id, started_at = min(start_times.items(), key=lambda item: item[1], default=(0, now))
         if now - started_at >= LONG_CALL_S:
             call = _describe_call("", now - started_at, _list_frames(sys._current_frames().get(thread_id)))
             if call.name:
                 return call
-        is_thread_progressing = thread_id in self._thread_start_times and now - started_at < LONG_CALL_S
-        task, (started_at, path) = next(iter(dict(calls).items()), (None, (now, "")))
-        if now - started_at < LONG_CALL_S:
+        is_thread_progressing = thread_id in start_times and now - started_at < LONG_CALL_S
+        request = next(iter(tuple(requests)), None)
+        if request is None or now - request.started_at < LONG_CALL_S:
             return None
-        name, age_s = path.rpartition("/")[2], now - started_at
+        task, name, age_s = request.task, request.scope["path"].rpartition("/")[2], now - request.started_at
         awaiting = _describe_call(name, age_s, list(_iterate_coroutine_frames(task and task.get_coro())))
         blocking = _describe_call(name, age_s, _list_frames(sys._current_frames().get(self._loop_thread_id)))
         call = blocking if blocking.stack else awaiting

@@ -4,36 +4,32 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import gc
+import inspect
 import logging
-import os
 import sys
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
-from cortexgrid_nb.bundle.interface import get_constructor_parameters
+from cortexgrid_nb.bundle.interface import get_constructor_parameters, list_hook_names
 from cortexgrid_nb.bundle.library_settings import apply_settings, select_thread_settings
 from cortexgrid_nb.bundle.load import LoadedBundle
 from cortexgrid_nb.bundle.manifest import Manifest
-from cortexgrid_nb.records import MIB, ModelRef, format_size, redact_credentials
-from cortexgrid_nb.runtime.messages import SWITCH_DRAIN_TIMEOUT_S, Settings
+from cortexgrid_nb.records import MIB, redact_credentials
+from cortexgrid_nb.runtime.messages import SWITCH_DRAIN_TIMEOUT_S
 from cortexgrid_nb.runtime.node import packages
-from cortexgrid_nb.runtime.replica import output
 from cortexgrid_nb.runtime.replica.http.endpoints import Endpoints
 from cortexgrid_nb.runtime.replica.http.own_routes import bind_routes
+from cortexgrid_nb.runtime.replica.model.context import ModelContext
 from cortexgrid_nb.runtime.replica.model.instance_state import InstanceState
 from cortexgrid_nb.runtime.replica.model.threads import ModelThreads, allow_signal_registration
-from cortexgrid_nb.serve import THREADS_MARK
-from cortexgrid_nb.store.cache import Cache
+from cortexgrid_nb.serve import APP_MARK, THREADS_MARK
 from cortexgrid_nb.store.documents import Release
-from cortexgrid_nb.store.store import Store
-from cortexgrid_nb.store.versions import fetch_weights, read_newest_contents
 
 INSPECTION_TIMEOUT_S = 30.0
 
@@ -57,27 +53,25 @@ class PreparedUpdate(NamedTuple):
 
 
 class ModelRunner:
-    """Also what `cg.load_model`, `cg.model_config` and `cg.get_secret` act on in a replica."""
-
-    def __init__(self, ref: ModelRef, release: Release, settings: Settings, report_step: Callable[[str], None]) -> None:
-        self.release = release
-        self.reserved_vram_mib = 0
-        self._added_hooks: list[tuple[str, Callable[[], object]]] = []
+    def __init__(self, context: ModelContext) -> None:
+        self.release, self.load_duration_s = context.release, 0.0
         self.state: dict[str, Any] = {}
         """The state that the FastAPI application's lifespan yielded."""
-        self._ref, self._settings, self._report_step = ref, settings, report_step
+        self._context, self._ref, self._report_step = context, context.ref, context.report_step
         self.threads = ModelThreads()
         self._lifespan = contextlib.AsyncExitStack()
         self._switch_lock = asyncio.Lock()
         self._load_lock = threading.Lock()
         """Held while a bundle loads, which continues after the `switch` that started it is cancelled."""
-        self._admission = asyncio.Event()
-        self._admission.set()
+        self.admission = asyncio.Event()
+        """Cleared while no request may start."""
+        self.admission.set()
         self._active_request_count = 0
         self._has_unchecked_requests = False
 
     async def start(self, initialize_thread: Callable[[], None] = lambda: None) -> None:
         """`initialize_thread` runs on each model thread before any of the model's code."""
+        started_at = time.monotonic()
         allow_signal_registration()
         await self.threads.submit(initialize_thread)
         await self.threads.submit(self._create_instance)
@@ -90,13 +84,12 @@ class ModelRunner:
         self.threads.start_threads(getattr(self._instance, THREADS_MARK, 1) - 1, initialize_extra_thread)
         self._application = self._create_application(self._bundle)
         if self._bundle.manifest.own_routes:
-            app: Any = self._application
+            app = getattr(self._bundle.cls, APP_MARK)
             self.state = await self._lifespan.enter_async_context(app.router.lifespan_context(app)) or {}
+        self.load_duration_s = time.monotonic() - started_at
 
     async def app(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """The ASGI application of the current version."""
-        while not self._admission.is_set():
-            await self._admission.wait()
+        """The ASGI application of the current version. Call it only while `admission` is set."""
         if numpy_settings := self._bundle.manifest.library_settings.get("numpy"):
             apply_settings({"numpy": numpy_settings})  # a context variable, which each request's task needs
         scope["request_timeout"] = self.release.request_timeout
@@ -118,74 +111,49 @@ class ModelRunner:
                 raise NeedsNewInstance("the setup, weights or config changed")
             if release.content != self.release.content:
                 update = await asyncio.to_thread(self._prepare_update, release)
-                self._admission.clear()
+                self.admission.clear()
                 try:
                     await self._wait_until_idle()
                     await self._check_instance(update.bundle)
                     self._commit_update(update)
                 finally:
-                    self._admission.set()
-            self.release = release
+                    self.admission.set()
+            self.release = self._context.release = release
 
     async def stop(self) -> None:
-        await self._lifespan.aclose()
+        try:
+            await self.run_hooks("on_stop")
+        finally:
+            await self._lifespan.aclose()
 
-    def add_hook(self, kind: str, callback: Callable[[], object]) -> None:
-        self._added_hooks.append((kind, callback))
-
-    def load_model(self, family: str, suffix: str, run_name: str) -> Path:
-        ref = ModelRef(family, suffix, run_name)
-        source = self.release if ref == self._ref else read_newest_contents(self._store, ref)
-        return fetch_weights(self._cache, ref, source.weights, self._report_download)
-
-    def model_config(self, family: str, suffix: str, run_name: str) -> dict[str, str]:
-        ref = ModelRef(family, suffix, run_name)
-        return dict((self.release if ref == self._ref else read_newest_contents(self._store, ref)).config)
-
-    def get_secret(self, name: str) -> str:
-        output.secrets.add(value := self._store.get_secret(name))
-        return value
-
-    def locate_model(self, name: str) -> tuple[str, str]:
-        from cortexgrid_nb.runtime.replica.model.callees import locate_callee  # imports Ray
-
-        url, key = locate_callee(ModelRef.parse(name))
-        output.secrets.add(key)
-        return url, key
-
-    @functools.cached_property
-    def _store(self) -> Store:
-        return Store(self._settings.store)
-
-    @functools.cached_property
-    def _cache(self) -> Cache:
-        return Cache(Path(self._settings.cache), self._store)
-
-    def _report_download(self, done: int, total: int) -> None:
-        self._report_step(f"fetching the weights: {format_size(done)} of {format_size(total)}")
+    async def run_hooks(self, kind: str) -> list[object]:
+        """Return their results. What the class has created, such as an engine, resumes before it and stops after it."""
+        own = [getattr(self._instance, name) for name in list_hook_names(self._bundle.cls, kind)]
+        added = self._context.added_hooks[kind]
+        results = []
+        for hook in [*added, *own] if kind == "on_resume" else [*own, *added]:
+            result = hook() if inspect.iscoroutinefunction(hook) else await self.threads.submit(hook)
+            results.append(await result if inspect.isawaitable(result) else result)
+        return results
 
     def _create_instance(self) -> None:
-        ref, release, cache = self._ref, self.release, self._cache
+        ref, release, cache = self._ref, self.release, self._context.cache
         manifest = cache.read_document(release.bundle, Manifest)
         if packages.find_unsatisfied(manifest.requirements):
             self._report_step(
                 "installing "
                 + ", ".join(redact_credentials(r.spec) for r in packages.find_unsatisfied(manifest.requirements))
             )
-            if packages.install_requirements(self._settings.cache, manifest.requirements, cache.fetch_blob):
-                raise NeedsNewProcess
+            if packages.install_requirements(self._context.settings.cache, manifest.requirements, cache.fetch_blob):
+                raise NeedsNewProcess("packages were installed in place of some that it had imported")
         if manifest.modules.files:
             sys.dont_write_bytecode = True
             sys.path.insert(0, str(cache.fetch_tree(manifest.modules.digest, manifest.modules)))
         arguments: dict[str, Any] = vars(ref) | {"config": dict(release.config)}
         if release.weights:
             self._report_step("fetching the weights")
-            arguments["weights"] = fetch_weights(cache, ref, release.weights, self._report_download)
+            arguments["weights"] = self._context.load_model(ref.family, ref.suffix, ref.run_name)
         self._report_step("loading the bundle")
-        # A relative path must not find what the notebook, or another model, left in some directory.
-        os.chdir(self._settings.cache)
-        (scratch := Path("scratch", ref.app_name)).mkdir(parents=True, exist_ok=True)
-        os.chdir(scratch)
         apply_settings(manifest.library_settings)
         if logging.lastResort:  # the loggers' own levels decide what is printed, as under the notebook's handler
             logging.lastResort.setLevel(logging.NOTSET)
@@ -208,15 +176,15 @@ class ModelRunner:
         if not bundle.manifest.own_routes:
             return Endpoints(self._instance, bundle.cls, self.threads, str(self._ref))
         has_settings = select_thread_settings(bundle.manifest.library_settings)
-        app: ASGIApp = bind_routes(self._instance, bundle.cls, self._apply_thread_settings if has_settings else None)
-        return app
+        app = bind_routes(self._instance, bundle.cls, self._apply_thread_settings if has_settings else None)
+        return ProxyHeadersMiddleware(app)  # type: ignore[return-value]
 
     def _prepare_update(self, release: Release) -> PreparedUpdate:
         with self._load_lock:
             if reason := self._instance_state.find_version_dependency(self._bundle):
                 raise NeedsNewInstance(reason)
-            manifest = self._cache.read_document(release.bundle, Manifest)
-            bundle = LoadedBundle(manifest, self._cache.read_blob, self._bundle)
+            manifest = self._context.cache.read_document(release.bundle, Manifest)
+            bundle = LoadedBundle(manifest, self._context.cache.read_blob, self._bundle)
             with bundle.install_temporarily():
                 application = self._create_application(bundle)
             return PreparedUpdate(bundle, application, self._instance_state.hash_large_values(bundle))

@@ -23,7 +23,7 @@ class ThreadStream:
         self._readable = asyncio.Event()
         self._chunks: list[bytes] = []
         self._buffered_bytes = 0
-        self._is_closed = self._is_finished = False
+        self.is_closed = self._is_finished = False
         self._error: BaseException | None = None
 
     def produce_items(self, has_waiting_calls: Callable[[], bool]) -> None:
@@ -32,7 +32,7 @@ class ThreadStream:
             with contextlib.ExitStack() as cleanup:
                 if close := getattr(self._source, "close", None):
                     cleanup.callback(close)
-                for item in () if self._is_closed else self._source:
+                for item in () if self.is_closed else self._source:
                     if not self._append_chunk(self._encode(item), has_waiting_calls):
                         break
         except BaseException as error:
@@ -48,14 +48,14 @@ class ThreadStream:
             self._chunks.append(chunk)
             self._buffered_bytes += len(chunk)
             deadline = time.monotonic() + UNREAD_TIMEOUT_S
-            while self._buffered_bytes >= MAX_BUFFER_BYTES and not self._is_closed:
+            while self._buffered_bytes >= MAX_BUFFER_BYTES and not self.is_closed:
                 if time.monotonic() > deadline and has_waiting_calls():
                     raise TimeoutError(
                         f"the stream was closed: its caller read nothing for {UNREAD_TIMEOUT_S:g} s "
                         "while other calls waited for the model's thread"
                     )
                 self._condition.wait(0.1)
-            return not self._is_closed
+            return not self.is_closed
 
     def __aiter__(self) -> ThreadStream:
         return self
@@ -75,7 +75,7 @@ class ThreadStream:
 
     def close(self) -> None:
         with self._condition:
-            self._is_closed = True
+            self.is_closed = True
             self._condition.notify()
 
     async def aclose(self) -> None:

@@ -14,13 +14,30 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from cortexgrid_nb.runtime.http_error import CallNotStarted
 from cortexgrid_nb.runtime.replica.model.streams import ThreadStream, to_future_exception
 
-call_start_times: dict[int, float] = {}
-"""For each model thread that is busy, when its call began. The caller may have disconnected since."""
+
+@dataclass(slots=True)
+class ThreadCall:
+    started_at: float
+    future: asyncio.Future[Any]
+    stream: ThreadStream | None = None
+
+    @property
+    def is_abandoned(self) -> bool:
+        return self.stream.is_closed if self.stream else self.future.cancelled()
+
+
+running_calls: dict[int, ThreadCall] = {}
+"""By the id of each model thread that is busy."""
+
+
+def list_running_calls() -> list[ThreadCall]:
+    return list(running_calls.values())
 
 
 class ModelThreads:
@@ -32,7 +49,7 @@ class ModelThreads:
 
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
-        self.unfinished_count = 0
+        self.thread_count = self.unfinished_count = 0
         """The calls that are queued or running, including those whose callers have disconnected."""
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]]] = queue.SimpleQueue()
         self._results: deque[tuple[asyncio.Future[Any] | None, Any, BaseException | None]] = deque()
@@ -40,6 +57,7 @@ class ModelThreads:
         self.start_threads(1, lambda: None)
 
     def start_threads(self, count: int, initialize: Callable[[], None]) -> None:
+        self.thread_count += count
         for _ in range(count):
             threading.Thread(target=self._run_worker, args=(initialize,), name="model", daemon=True).start()
 
@@ -61,11 +79,12 @@ class ModelThreads:
         thread_id = threading.get_ident()
         while True:
             call, future = self._calls.get()
-            call_start_times[thread_id] = time.monotonic()
-            self._run_call(call, future)
-            del call_start_times[thread_id], call, future
+            running_calls[thread_id] = running = ThreadCall(time.monotonic(), future)
+            self._run_call(call, running)
+            del running_calls[thread_id], call, future, running
 
-    def _run_call(self, call: Callable[[], Any], future: asyncio.Future[Any]) -> None:
+    def _run_call(self, call: Callable[[], Any], running: ThreadCall) -> None:
+        future = running.future
         try:
             result = None if future.cancelled() else call()
         except BaseException as error:
@@ -73,6 +92,7 @@ class ModelThreads:
             return
         self._post_result(future, result, None)
         if type(result) is ThreadStream:
+            running.stream = result
             result.produce_items(lambda: not self._calls.empty())
             self._post_result(None, None, None)
 
