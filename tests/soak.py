@@ -27,7 +27,9 @@ VICTIMS = [
     "ray::GridController",
     "ServeReplica:soak",
     "ray::ServeController",
-    "ServeReplica:cortexgrid",
+    "ray::GridGateway",
+    "bin/haproxy",
+    "ray::GridRouter",
 ]
 CLASS = """
 class Model:
@@ -73,7 +75,7 @@ class Soak:
 
     def kill_process(self, rng):
         for process in rng.sample(
-            found := find_grid_processes(self.home, VICTIMS[self.counts["kills"] % 5]), bool(found)
+            found := find_grid_processes(self.home, VICTIMS[self.counts["kills"] % len(VICTIMS)]), bool(found)
         ):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
@@ -103,8 +105,6 @@ class Soak:
         """With every model paused: processes, MiB of memory, MiB of disk."""
         for handle in self.handles.values():
             handle.pause(unload=True)
-        # A change of routes retires an HAProxy process, which stays until its idle connections time out after 90 s.
-        wait_until(lambda: len(find_grid_processes(self.home, "bin/haproxy")) == 1, timeout=120)
         run = self.home.read()
         processes = control.find_processes(run)
         disk_bytes = 0

@@ -83,6 +83,7 @@ def test_entry_written_to_mlflow_alone_cannot_be_deployed(grid, nb):
 
 
 def test_sockets_are_on_loopback_and_files_are_private(grid, nb, shared_home):
+    nb.serve("listening", ECHO)
     run, outside, inside = shared_home.read(), [], 0
     for process in control.find_processes(run):
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -92,16 +93,12 @@ def test_sockets_are_on_loopback_and_files_are_private(grid, nb, shared_home):
                 else:
                     outside.append((" ".join(process.cmdline()).split()[0], socket.laddr.port))
     assert inside > 10
-    # Ray hard-codes these to every interface: each replica's gRPC port, and HAProxy's metrics.
-    assert len({name for name, _ in outside}) == len(outside)
+    # Ray hard-codes each Serve replica's gRPC port to every interface.
     for name, port in outside:
-        assert name.startswith(("ray::ServeReplica", "ray::HAProxyManager"))
-        if name.startswith("ray::HAProxyManager"):
-            assert requests.get(f"http://127.0.0.1:{port}/metrics").status_code == 401
-        else:
-            with grpc.insecure_channel(f"127.0.0.1:{port}") as channel, pytest.raises(grpc.RpcError) as refusal:
-                channel.unary_unary("/ray.serve.ASGIService/HandleRequest")(b"", timeout=10)
-            assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
+        assert name.startswith("ray::ServeReplica")
+        with grpc.insecure_channel(f"127.0.0.1:{port}") as channel, pytest.raises(grpc.RpcError) as refusal:
+            channel.unary_unary("/ray.serve.ASGIService/HandleRequest")(b"", timeout=10)
+        assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
 
     files = [path for path in shared_home.path.rglob("*") if path.is_file() and path.parent.name != "ray-home"]
     assert len(files) > 10

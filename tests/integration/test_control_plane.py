@@ -102,7 +102,7 @@ def test_pause_under_traffic_does_not_wait_for_a_terminating_replica(serve, unlo
         wait_until(lambda: len(results) > 50)
         served.pause(unload=unload, timeout=30)
         served.scale(1)
-        for setup in (1, 2):  # the replaced process forwards the requests that a proxy still sends to it
+        for setup in (1, 2):
             serve("traffic --vram-gb 4 --num-replicas 2", setup=setup).pause(unload=unload, timeout=30)
     assert list_errors(results) == []
 
@@ -190,7 +190,6 @@ def test_websocket_resumes_model_and_lifespan_runs_once(nb, grid, tmp_path):
     served = nb.serve("socket", cell)
     url = served.url.replace("http", "ws") + "/echo"
     served.pause()
-    wait_until(lambda: f'"{served.ref.route}"' in requests.get(f"{grid.serve_url}/-/routes").text)
 
     def exchange_message():
         with connect(url, additional_headers=served.headers, proxy=None) as socket:

@@ -14,7 +14,6 @@ from support import (
     call_repeatedly,
     find_grid_processes,
     list_errors,
-    run_ray_driver,
     wait_until,
     wait_until_exited,
 )
@@ -60,33 +59,6 @@ run = Home(sys.argv[1]).read()
 start_nodes(replace(run, nodes=(NodeSpec(1, 80 * 1024),), member=Member(run.ray_address, run.ip)))
 time.sleep(600)
 """
-LOSE_ACKNOWLEDGEMENT = """
-@ray.remote(num_cpus=0)
-class Sender:
-    async def forward(self):
-        import asyncio, os
-        from ray.serve._private.replica_result import ActorReplicaResult
-        from cortexgrid_nb.runtime.http_error import HTTPError
-        from cortexgrid_nb.runtime.messages import MODEL_DEPLOYMENT
-        from cortexgrid_nb.runtime.ray_adapter.forwarding import forward_request
-        read_acknowledgement = ActorReplicaResult.get_rejection_response
-
-        async def fail_once(result):
-            ActorReplicaResult.get_rejection_response = read_acknowledgement
-            while not (os.path.exists(CALLS) and os.path.getsize(CALLS)):
-                await asyncio.sleep(0.01)
-            raise ray.exceptions.ActorUnavailableError("the acknowledgement was lost", None)
-
-        ActorReplicaResult.get_rejection_response = fail_once
-        scope = {"type": "http", "method": "POST", "path": PATH, "query_string": b"", "headers": []}
-        messages = asyncio.Queue()
-        try:
-            await forward_request((APP, MODEL_DEPLOYMENT), scope, b"", messages.put)
-        except HTTPError as error:
-            return error.status
-        return messages.get_nowait()["status"]
-print(ray.get(Sender.remote().forward.remote(), timeout=60))
-"""
 
 
 @pytest.fixture
@@ -103,7 +75,7 @@ def test_replica_killed_while_it_loads_is_replaced(grid, serve, tmp_path):
 
 @pytest.mark.parametrize("route", ["gateway", "new connection", "reused connection", "async reused connection"])
 def test_call_that_kills_its_replica_fails_once_and_the_replica_is_replaced(grid, serve, tmp_path, route):
-    """The gateway responds with 502, and HAProxy responds with 500 or closes the connection."""
+    """The router responds with 502, or closes a connection that it has served before."""
     served = serve("fragile --vram-gb 4")
     (tmp_path / "serving").touch()
 
@@ -131,13 +103,6 @@ def test_openai_sdk_does_not_repeat_a_call_that_kills_its_replica(grid, serve, t
     assert len((tmp_path / "calls").read_text().split()) == 1
 
 
-def test_forwarded_call_runs_once_if_serve_sends_it_again(grid, shared_home, serve, tmp_path):
-    served = serve("resent --public")
-    target = f"APP, PATH, CALLS = {served.ref.app_name!r}, '{served.ref.route}/run', {str(tmp_path / 'calls')!r}"
-    with run_ray_driver(shared_home, target + LOSE_ACKNOWLEDGEMENT) as printed:
-        assert (printed, len((tmp_path / "calls").read_text().split())) == ("502", 1)
-
-
 def test_replica_killed_while_it_switches_leaves_one_whole_version(grid, nb, serve, tmp_path):
     served = serve("switching")
     nb.run(
@@ -163,9 +128,7 @@ def test_crashing_model_fails_and_releases_gpu(grid, nb, serve, capsys):
     assert "model crash/default/tester: failed: the replica's process died 3 times" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    "victim", ["ray::GridController", "ray::ServeController", "ray::ServeReplica:cortexgrid:gateway"]
-)
+@pytest.mark.parametrize("victim", ["ray::GridController", "ray::ServeController", "ray::GridGateway"])
 def test_requests_and_deploy_survive_control_plane_restart(grid, shared_home, serve, tmp_path, victim):
     steady = serve("steady --vram-gb 4 --pin")
     pid = steady.client.pid()

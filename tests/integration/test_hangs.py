@@ -186,16 +186,13 @@ def test_call_that_holds_the_gil_is_ended_by_request_timeout(serve):
 
 
 @pytest.mark.slow
-def test_request_that_waits_in_a_proxy_for_an_ended_replica_starts_the_model(serve, pool):
-    """HAProxy gives up on a replica that fails its health checks, and sends its requests to Serve's Python proxy."""
+def test_call_that_holds_the_gil_is_reported_and_ended_by_force(serve, pool):
     served = serve("silent --vram-gb 4")
     pid = served.client.pid()
     call = pool.submit(served.client.hold_gil)
-    wait_until(lambda: (call := served.get_view().long_call) and call.age_s > 18)
-    assert "native code that holds the GIL" in served.status().message
-    stranded = pool.submit(served.client.pid)
+    wait_until(lambda: "native code that holds the GIL" in served.status().message)
     served.pause(force=True)
-    assert served.client.pid() == stranded.result(60) != pid
+    assert served.client.pid() != pid
     assert "grid.list_events() has the cause" in str(call.exception(30)).replace("`", "")
 
 

@@ -5,7 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import requests
 from support import map_in_threads
+from support.releases import deploy_with_release
 
 import cortexgrid_nb as cg
 from cortexgrid_nb.cli.main import main
@@ -60,3 +62,10 @@ def test_node_args_gives_each_gpu_size_a_node(monkeypatch, capsys):
         """--num-gpus=2 '--resources={"vram_mib": 49152}' --labels=vram_mib=49152"""
         "  # one `ray start` with CUDA_VISIBLE_DEVICES=GPU-0,GPU-2"
     )
+
+
+@pytest.mark.slow
+def test_running_grid_of_the_previous_release_upgrades_with_its_urls_and_keys(own_home, tmp_path):
+    url, headers = deploy_with_release("49953dc", tmp_path, "simulate='24'")
+    assert cg.connect().deployment("upgraded").url == url
+    assert requests.post(f"{url}/run", headers=headers, timeout=60).json() == 7

@@ -4,17 +4,17 @@ CORTEXGRID_TEST_NODE_ENV names a virtual environment that has only ray[serve] an
 """
 
 import contextlib
-import json
 import os
 import re
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
 import requests
+from packaging.version import Version
 from support import CellError, skip_unless, wait_until
+from support.releases import deploy_with_release
 from support.servers import S3, RayHead, create_mlflow_server
 
 import cortexgrid_nb as cg
@@ -152,7 +152,8 @@ def test_fast_paths_need_no_setting_and_later_applications_work(head, nb, monkey
     wait_until(lambda: "/numpy/fft/" in Path(f"/proc/{server.pid}/maps").read_text())
     served = nb.serve("forked", "import os\n" + ECHO.format("os.getppid()"))
     assert served.client.run() == server.pid
-    assert served.grid.controller.hello().haproxy
+    assert not served.url.startswith(head.serve_url)
+    assert requests.post(f"{head.serve_url}{served.ref.route}/run", headers=served.headers).json() == server.pid
     put_applications(head, [create_other_application(tmp_path)])
     wait_until(lambda: requests.get(f"{head.serve_url}/theirs").text == "theirs, on its own thread")
     put_applications(head, [])
@@ -196,10 +197,10 @@ def test_versions_keys_history_and_gc_on_s3(head, nb, monkeypatch):
     assert [saved.source for saved in grid.model_versions("reader", "default", "tester")] == ["models:/text/2"]
 
 
-def test_ray_of_another_minor_version_is_refused(head, monkeypatch):
+def test_older_ray_is_refused(head, monkeypatch):
     configure(monkeypatch, head)
-    monkeypatch.setattr(bootstrap, "SUPPORTED_RAY", (2, 60))
-    with pytest.raises(cg.ServiceError, match=r"runs Ray 2\.61\.\d+; this cortexgrid-nb needs Ray 2\.60"):
+    monkeypatch.setattr(bootstrap, "MIN_RAY", Version("99"))
+    with pytest.raises(cg.ServiceError, match=r"runs Ray 2\.\d+\.\d+; cortexgrid-nb needs 99 or later"):
         bootstrap.check_ray(Dashboard(head.ray_url))
 
 
@@ -210,39 +211,23 @@ def test_wrong_token_is_named(head, monkeypatch, capsys):
     assert "FAIL  Ray: Ray at" in capsys.readouterr().out
 
 
-def deploy_with_first_release(tmp_path):
-    """Return the URL and the headers of a model that commit 8a6e682 has deployed."""
-    with zipfile.ZipFile(Path(__file__).parents[1] / "data" / "release_8a6e682.zip") as archive:
-        archive.extractall(tmp_path / "release")
-    script = tmp_path / "release" / "deploy.py"
-    script.write_text(
-        f"import json, cortexgrid_nb as cg, cortexgrid_nb.cluster\n{ECHO.format(7)}\n"
-        "served = cg.connect().deploy(Echo, 'upgraded', vram_gb=20)\n"
-        "print(json.dumps([served.url, dict(served.headers)]))"
-    )
-    return json.loads(subprocess.check_output([sys.executable, script], text=True).splitlines()[-1])
-
-
-def test_upgrade_with_token_off_beside_declarative_applications(tmp_path, services, nb, monkeypatch, capsys):
+@pytest.mark.parametrize("release", ["8a6e682", "49953dc"])
+def test_upgrade_with_token_off_beside_declarative_applications(tmp_path, services, nb, monkeypatch, capsys, release):
     with cluster(tmp_path / "open", services, token=False) as head:
         configure(monkeypatch, head)
         put_applications(head, [create_other_application(tmp_path)])
-        url, headers = deploy_with_first_release(tmp_path)
+        url, headers = deploy_with_release(release, tmp_path)
         cg.connect()
         assert "Upgrading the grid's controller" in capsys.readouterr().out
-        served = cg.connect().deployment("upgraded")
-        served.resume()
-        assert (served.url, served.placements()[0].vram_mib) == (url, 24576)
         assert requests.post(f"{url}/run", headers=headers).json() == 7
+        assert cg.connect().deployment("upgraded").placements()[0].vram_mib == 24576
         served = nb.serve("upgraded --vram-gb 20", ECHO.format(1))
         wait_until(lambda: requests.get(f"{head.serve_url}/theirs").text == "theirs, on its own thread")
         assert requests.post(f"{head.serve_url}/r/_grid/get_view", json={}).status_code == 401
         assert served.headers["Authorization"][7:] not in requests.get(f"{head.ray_url}/api/serve/applications/").text
         put_applications(head, [])
         wait_until(lambda: requests.get(f"{head.serve_url}/theirs").status_code == 404)
-        assert served.client.run() == 1
-        assert main(["doctor"]) == 0
-        assert "Serve runs its Python proxy" in capsys.readouterr().out
+        assert (served.client.run(), main(["doctor"])) == (1, 0)
 
 
 def test_half_set_or_unreachable_cluster_is_an_error(monkeypatch, tmp_path):

@@ -14,9 +14,11 @@ import sys
 import traceback
 from pathlib import Path
 
+from cortexgrid_nb.placement.snapshot import ResourceAssignment
 from cortexgrid_nb.records import ModelRef, ModelRequirements
 from cortexgrid_nb.runtime.http_error import HTTPError
-from cortexgrid_nb.runtime.messages import Settings
+from cortexgrid_nb.runtime.messages import ReplicaSpec, Settings
+from cortexgrid_nb.runtime.replica.model.context import ModelContext
 from cortexgrid_nb.runtime.replica.model.runner import ModelRunner, NeedsNewInstance
 from cortexgrid_nb.store.documents import Release
 from cortexgrid_nb.store.store import Store, encode_document
@@ -37,8 +39,10 @@ def create_release(digests):
 
 
 async def start_runner(directory, digests):
-    settings = Settings(str(directory / "store"), str(directory / "cache"))
-    runner = ModelRunner(ModelRef("model", "default", "tester"), create_release(digests), settings, lambda _: None)
+    settings = Settings(str(directory / "store"), str(directory / "cache"), "", "", 0, "")
+    ref, assignment = ModelRef("model", "default", "tester"), ResourceAssignment("")
+    spec = ReplicaSpec(id="", instance_id="", ref=ref, assignment=assignment)
+    runner = ModelRunner(ModelContext(spec, create_release(digests), settings, lambda _: None, lambda _: None))
     await runner.start()
     return runner
 
@@ -49,6 +53,7 @@ async def send_request(runner, path, arguments, send):
 
     path, _, query = path.partition("?")
     scope = {"type": "http", "method": "POST", "path": f"/{path}", "root_path": "", "headers": [], "trusted": True}
+    await runner.admission.wait()
     await runner.app(scope | {"query_string": query.encode()}, receive, send)
 
 

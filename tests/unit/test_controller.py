@@ -140,15 +140,16 @@ async def test_hottest_model_serves_its_queue_and_keeps_its_gpu_for_a_turn(world
         await world.call_api("deploy_release", ref, "user", replace(release, id=ref.family))
 
     async def call_repeatedly(ref):
-        for _ in range(60):
+        for _ in range(200):
             await world.call_model(ref, 0.05)
 
     await asyncio.gather(*map(call_repeatedly, refs))
-    events = [event for event in world.controller.events.events if event.model == str(REF)]
+    events = sorted(world.controller.events.events, key=lambda event: event.model)
     turns = [(a, b.time - a.time) for a, b in itertools.pairwise(events) if (a.kind, b.kind) == ("resumed", "paused")]
     assert turns
     for event, turn_s in turns:
-        assert turn_s >= max(float(event.text.split()[-2]) / 1000 - 0.001, 0.25)
+        resume_s = float(event.text.split()[-2]) / 1000
+        assert turn_s >= max(min(4 * resume_s, 0.5), resume_s) - 0.01
 
 
 @with_deployed_model

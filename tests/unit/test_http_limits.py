@@ -8,17 +8,22 @@ import pytest
 
 from cortexgrid_nb.records import ModelRef
 from cortexgrid_nb.runtime import asgi
-from cortexgrid_nb.runtime.gateway import app as gateway_app
-from cortexgrid_nb.runtime.messages import MAX_QUEUED_REQUESTS, Admission, AdmissionStatus
-from cortexgrid_nb.runtime.replica.http.server import Handling, ReplicaServer
+from cortexgrid_nb.runtime.access import ModelAccess
+from cortexgrid_nb.runtime.backend import SystemClock
+from cortexgrid_nb.runtime.gateway.app import Gateway
+from cortexgrid_nb.runtime.gateway.bodies import MAX_HELD_BYTES
+from cortexgrid_nb.runtime.messages import MAX_QUEUED_REQUESTS, CatalogEntry, Outage
+from cortexgrid_nb.runtime.replica.http.server import ReplicaServer
+from cortexgrid_nb.runtime.replica.state_machine import Handling
 
 REF = ModelRef("a", "b", "c")
+RELEASE = SimpleNamespace(public=True, request_timeout=None, openai_paths=(), version=1, cors=(), app_cors=None)
 
 
-async def send_request(app, path="/run", body=b"", method="POST"):
+async def send_request(app, path="/run", method="POST", incoming=None):
     scope = {"type": "http", "method": method, "path": REF.route + path, "headers": [], "query_string": b""}
-    incoming, messages = asyncio.Queue(), []
-    incoming.put_nowait({"type": "http.request", "body": body})
+    incoming, messages = incoming or asyncio.Queue(), []
+    incoming.put_nowait({"type": "http.request", "body": b""})
 
     async def send(message):
         messages.append(message)
@@ -29,47 +34,55 @@ async def send_request(app, path="/run", body=b"", method="POST"):
 
 @pytest.fixture
 def gateway():
-    async def keep_waiting(method, *arguments):
-        await asyncio.sleep(0)
-        return Admission(AdmissionStatus.WAIT)
-
-    gateway = gateway_app.Gateway()
-    gateway._controller = SimpleNamespace(call=keep_waiting)
+    """Its one model never starts."""
+    gateway = Gateway(None, SystemClock(), None)
+    gateway.queue.catalog[str(REF)] = CatalogEntry(
+        ref=REF, owner="", release=RELEASE, access=ModelAccess(), is_routed=False, failure="", outage=Outage()
+    )
     return gateway
 
 
-def test_gateway_bounds_queued_bytes_and_releases_them(gateway, monkeypatch):
-    monkeypatch.setattr(gateway_app, "MAX_QUEUED_BYTES", 2500)
-
+def test_gateway_reads_only_the_start_of_a_waiting_body(gateway):
     async def run():
-        for _ in range(2):
-            requests = [asyncio.create_task(send_request(gateway, body=b"x" * 1000)) for _ in range(3)]
-            (rejected,), waiting = await asyncio.wait(requests, timeout=10, return_when=asyncio.FIRST_COMPLETED)
-            assert (rejected, rejected.result()[0]) == (requests[2], 503)
-            for request in waiting:
-                request.cancel()
-            await asyncio.wait(waiting)
+        incoming = asyncio.Queue()
+        for _ in range(10):
+            incoming.put_nowait({"type": "http.request", "body": bytes(MAX_HELD_BYTES), "more_body": True})
+        request = asyncio.create_task(send_request(gateway, incoming=incoming))
+        for _ in range(100):
+            await asyncio.sleep(0)
+        assert (request.done(), incoming.qsize()) == (False, 10)
 
     asyncio.run(run())
 
 
-def test_replica_rejects_requests_beyond_queue_limit_and_serves_the_rest():
-    async def respond(scope, receive, send):
-        await send({"type": "http.response.start", "status": 200})
-        await send({"type": "http.response.body", "body": b""})
-
+def test_gateway_refuses_requests_beyond_the_queue_limit(gateway):
     async def run():
+        queued = [asyncio.create_task(send_request(gateway)) for _ in range(MAX_QUEUED_REQUESTS)]
+        await asyncio.sleep(0)
+        status, body = await send_request(gateway)
+        assert (status, "2000 requests are already waiting" in body) == (503, True)
+        assert not any(request.done() for request in queued)
+
+    asyncio.run(run())
+
+
+def test_replica_refuses_requests_beyond_the_queue_limit_and_serves_the_rest():
+    async def run():
+        may_respond, admission = asyncio.Event(), asyncio.Event()
+
+        async def respond(scope, receive, send):
+            await may_respond.wait()
+            await asgi.send_response(send, 200, b"")
+
+        admission.set()
         server = ReplicaServer(REF, lambda: False, lambda: None)
-        server.runner = SimpleNamespace(
-            app=respond,
-            state={},
-            release=SimpleNamespace(public=True, request_timeout=None, openai_paths=(), version=1),
-        )
+        server.runner = SimpleNamespace(app=respond, state={}, release=RELEASE, admission=admission)
+        server.set_handling(Handling.SERVE)
         queued = [asyncio.create_task(send_request(server)) for _ in range(MAX_QUEUED_REQUESTS)]
         await asyncio.sleep(0)
         status, body = await send_request(server)
         assert (status, "2000 requests are already waiting" in body) == (503, True)
-        server.set_handling(Handling.SERVE)
+        may_respond.set()
         assert {status for status, _ in await asyncio.gather(*queued)} == {200}
 
     asyncio.run(run())
@@ -84,21 +97,6 @@ def test_body_of_many_chunks_is_read_in_linear_time():
         return next(messages)
 
     assert len(asyncio.run(asgi.read_body({"headers": []}, receive))) == 500_000
-
-
-@pytest.mark.timeout(30)
-def test_gateway_readmits_request_that_no_replica_accepts(gateway, monkeypatch):
-    statuses = [AdmissionStatus.WAIT, AdmissionStatus.FORWARD, AdmissionStatus.WAIT, AdmissionStatus.NOT_FOUND]
-
-    async def call_controller(method, *arguments):
-        return Admission(statuses.pop(0), "undeployed") if method.__name__ == "admit_request" else None
-
-    gateway._controller.call = call_controller
-    monkeypatch.setattr(gateway_app, "READMISSION_INTERVAL_S", 0.01)
-    monkeypatch.setattr(gateway_app, "forward_request", lambda *arguments: asyncio.Future())
-    status_code, body = asyncio.run(send_request(gateway))
-    assert (statuses, status_code) == ([], 404)
-    assert "undeployed" in body
 
 
 def test_docs_page_pins_every_external_file(gateway):

@@ -163,7 +163,7 @@ def test_cancelled_switch_has_no_effect(run_with_versions, tmp_path):
         for phase in ("loading", "draining"):
             switch = asyncio.create_task(runner.switch(release))
             await asyncio.sleep(0)
-            while phase == "draining" and runner._admission.is_set():
+            while phase == "draining" and runner.admission.is_set():
                 await asyncio.sleep(0.001)
             switch.cancel()
             await asyncio.wait([switch])

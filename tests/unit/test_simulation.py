@@ -77,9 +77,7 @@ class Simulation:
         view = await self.world.call_api("get_view")
         lines = [f"{event.time - view.now:.1f} {event.model} {event.text}" for event in view.events[-25:]]
         lines += [f"{name}: {model.phase}, {model.message}" for name, model in view.models.items()]
-        lines += [
-            f"{r.spec.ref} {r.id} {r.state} {r.lifecycle.machine.target}" for r in self.world.replicas
-        ]
+        lines += [f"{r.spec.ref} {r.id} {r.state} {r.lifecycle.machine.target}" for r in self.world.replicas]
         return "\n".join(lines)
 
     async def wait_for_view(self, ref, condition):
@@ -100,7 +98,10 @@ class Simulation:
         async with self.existence_locks[ref]:
             was_deployed = self.is_deployed[ref] = self.is_deployed[ref] or None
             await self.world.call_api("deploy_release", ref, "user", release, self.rng.choice([1, 1, 1, 2]))
-            self.is_deployed[ref], self.undeployed_at[ref] = True, self.undeployed_at[ref] if was_deployed else self.world.now()
+            self.is_deployed[ref], self.undeployed_at[ref] = (
+                True,
+                self.undeployed_at[ref] if was_deployed else self.world.now(),
+            )
         if release.config.get("fault") == "hang" or self.rng.random() < 0.2:
             await asyncio.sleep(self.rng.uniform(0, 30 if release.config else 2))
             await self.cancel(ref, release)

@@ -193,10 +193,9 @@ class ControllerAPI(BaseAPI):
         self._apply(state, actions.SetGoal(Goal.RUN))
 
     async def restart_model(self, ref: ModelRef) -> None:
-        state = self._get_state(ref)
-        self._apply(state, actions.CancelStart())
-        self._apply(state, actions.RequestRestart("restarted by request", RESTART_GRACE_PERIOD_S))
         await self.resume_model(ref)
+        self._apply(state := self._get_state(ref), actions.CancelStart())
+        self._apply(state, actions.RequestRestart("restarted by request", RESTART_GRACE_PERIOD_S))
 
     async def undeploy_model(self, ref: ModelRef, force: bool = False) -> None:
         """Does nothing if the model is not deployed. A record that cannot be read is deleted too."""

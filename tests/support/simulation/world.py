@@ -171,7 +171,9 @@ class World:
     async def list_nodes(self):
         await self.delay()
         busy = Counter(node for node, _ in (*self.leases, *self.ray_work))
-        cpus = {node: sum(r.assignment.cpus for r in self.replicas if r.is_alive and r.node == node) for node in self.nodes}
+        cpus = {
+            node: sum(r.assignment.cpus for r in self.replicas if r.is_alive and r.node == node) for node in self.nodes
+        }
         return [
             NodeResources(
                 node=node,
