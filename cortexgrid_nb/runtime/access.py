@@ -33,11 +33,6 @@ class ModelAccess:
     model_key: str = field(default="", repr=False)
     keys_by_digest: Mapping[str, NamedKey] = field(default_factory=dict, repr=False)
 
-    def find_caller_by_digest(self, digest: str) -> Caller:
-        if key := self.keys_by_digest.get(digest):
-            return Caller(key.name, True)
-        return MODEL_KEY_CALLER if digest == hash_key(self.model_key.encode()) else ANONYMOUS_CALLER
-
 
 def create_model_access(record: DeploymentRecord, named_keys: Iterable[NamedKey]) -> ModelAccess:
     return ModelAccess(record.key, {k.digest: k for k in named_keys if k.matches_model(record.ref, record.owner)})

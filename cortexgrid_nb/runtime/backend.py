@@ -13,6 +13,7 @@ from typing import Protocol
 from cortexgrid_nb.placement.snapshot import Node
 from cortexgrid_nb.protocol.schemas import ControllerInfo, NodeDisk
 from cortexgrid_nb.runtime.messages import NodeReport, ProcessId, ReplicaSpec, RouterReport, Routes
+from cortexgrid_nb.runtime.node.output_file import FinalOutput
 from cortexgrid_nb.store.documents import Release
 from cortexgrid_nb.store.store import Store
 
@@ -96,7 +97,7 @@ class ServeBackend(Protocol):
     async def watch_routes(self, known: RouterReport | None, timeout_s: float) -> RouterReport:
         """Return after `timeout_s`, or as soon as the report differs from `known`."""
 
-    async def kill_replica(self, node: str, process: ProcessId) -> None:
+    async def kill_replica(self, node: str, process: ProcessId) -> FinalOutput | None:
         """Return once the process and its descendants have exited."""
 
     async def list_nodes(self) -> list[NodeResources]:

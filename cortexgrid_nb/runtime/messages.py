@@ -238,21 +238,11 @@ class Demand:
     refused_rows: tuple[tuple[str, RequestRow], ...]
 
 
-class LostCall(NamedTuple):
-    """A request whose replica closed the connection before the end of the response."""
-
-    replica_id: str
-    path: str
-    key_digest: str
-    duration_ms: float
-
-
 @dataclass(frozen=True)
 class RouterReport:
     revision: str
     draining_ids: frozenset[str]
     """The replicas that have no route, and still have an open request."""
-    lost_calls: tuple[LostCall, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

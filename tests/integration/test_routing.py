@@ -200,7 +200,8 @@ def test_history_names_crashes_failed_streams_and_calling_models(grid, nb, serve
         list(callee.client.fail_in_stream())
     callee.logs()  # the replica reports before it dies
     headers = {"Authorization": f"Bearer {grid.create_key('crasher')}"}
-    assert requests.post(f"{callee.url}/crash", headers=headers).status_code == 502
+    with contextlib.suppress(requests.ConnectionError):
+        requests.post(f"{callee.url}/crash", headers=headers)
     grid.revoke_key("crasher")
     rows = wait_until(lambda: len(rows := callee.list_requests()) == 3 and rows)
     assert [(row.endpoint, row.caller, row.status_code, row.version) for row in rows] == [

@@ -45,7 +45,7 @@ class Controller:
         self.replicas = ReplicaTracker(clock, self.events, self.nodes)
         self.scheduler = Scheduler(self.states, clock, self.events, self.nodes, self._leases)
         states, events, tasks = self.states, self.events, self._tasks
-        self._synchronizer = Synchronizer(states, backend, store, clock, events, tasks, self.replicas.remove_replica)
+        self._synchronizer = Synchronizer(states, backend, store, clock, events, tasks, self.replicas)
         self._routes = RouteSynchronizer(states, backend, clock, events, tasks, self.replicas)
         self._reported_app_names: set[str] | None = set()
         """Until the controller has recovered."""

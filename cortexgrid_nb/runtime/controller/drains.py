@@ -32,6 +32,8 @@ def select_replicas_to_kill(state: DeploymentState, now: float, drain_timeout_s:
         if has_calls and (is_overdue or _is_grace_period_over(replica, now)):
             calls = long_call or f"{status.in_flight} requests were in flight"
             kills.append(KillReplica(replica, f"ended a replica that did not finish draining: {calls}"))
+        elif status.state is ReplicaState.FAILED and long_call and _is_blocked(replica, now):
+            kills.append(KillReplica(replica, f"{long_call} and blocks the event loop"))
         elif replica.routing is not Routing.NONE:
             continue
         elif replica in state.terminating and _has_stopped(replica, now):
@@ -65,4 +67,8 @@ def _is_abandoned(replica: Replica, now: float, *, is_blocking: bool) -> bool:
     if replica.has_acknowledged:
         is_waiting = replica.status.state is ReplicaState.QUIESCING
         return is_waiting and not replica.status.in_flight and not replica.is_silent(now)
-    return is_blocking and now > replica.target_since + STALL_AFTER_S  # a call blocks its event loop
+    return is_blocking and _is_blocked(replica, now)
+
+
+def _is_blocked(replica: Replica, now: float) -> bool:
+    return not replica.has_acknowledged and now > replica.target_since + STALL_AFTER_S

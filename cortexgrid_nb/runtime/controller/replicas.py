@@ -6,16 +6,13 @@ import contextlib
 from dataclasses import replace
 
 from cortexgrid_nb.protocol.schemas import Usage
-from cortexgrid_nb.runtime.access import ModelAccess
 from cortexgrid_nb.runtime.backend import Clock
 from cortexgrid_nb.runtime.controller.event_log import EventLog
 from cortexgrid_nb.runtime.controller.nodes import NodeTracker
 from cortexgrid_nb.runtime.controller.state import DeploymentState, InstancePhase, Replica, Routing
 from cortexgrid_nb.runtime.messages import (
     LONG_POLL_TIMEOUT_S,
-    MAX_ENDPOINT_LENGTH,
     ErrorKind,
-    LostCall,
     ReplicaError,
     ReplicaMode,
     ReplicaState,
@@ -26,8 +23,6 @@ from cortexgrid_nb.runtime.node.output_file import FinalOutput, describe_crash
 
 MAX_EXITED_IDS = 1000
 PEAK_HYSTERESIS = 1.05
-LOST_CALL_TTL_S = 60
-"""A call that the router lost is put down to a replica's death within this time. Otherwise the replica recorded it."""
 
 
 def sum_usage(state: DeploymentState) -> Usage:
@@ -45,7 +40,7 @@ class ReplicaTracker:
     def __init__(self, clock: Clock, events: EventLog, nodes: NodeTracker) -> None:
         self._clock, self._events, self._nodes = clock, events, nodes
         self._by_id: dict[str, Replica] = {}
-        self._exited: dict[str, tuple[DeploymentState, Replica]] = {}
+        self._exited: dict[str, None] = {}
 
     def list_replicas(self, node_id: str | None = None) -> list[Replica]:
         return [replica for replica in self._by_id.values() if node_id in (None, replica.node)]
@@ -91,27 +86,16 @@ class ReplicaTracker:
                 return replica.target
         return None
 
-    def record_lost_call(self, call: LostCall) -> None:
-        now = self._clock.now()
-        if replica := self._by_id.get(call.replica_id):
-            replica.lost_calls = [entry for entry in replica.lost_calls if now < entry[0] + LOST_CALL_TTL_S]
-            replica.lost_calls.append((now, call))
-        elif call.replica_id in self._exited:
-            self._record_lost_row(*self._exited[call.replica_id], now, call)
-
-    def _record_lost_row(self, state: DeploymentState, replica: Replica, lost_at: float, call: LostCall) -> None:
-        caller = (replica.target.access if replica.target else ModelAccess()).find_caller_by_digest(call.key_digest)
-        releases = (*state.record.active_releases, *state.record.history)
-        version = next((release.version for release in releases if release.id == replica.status.release_id), None)
-        endpoint = call.path.removeprefix(state.route)[:MAX_ENDPOINT_LENGTH] or "/"
-        row = (lost_at - call.duration_ms / 1000, caller.name, endpoint, version, 502, call.duration_ms, 0.0)
-        self._events.history.record_requests(state.record.ref, [row])
-
     def record_final_output(self, state: DeploymentState, replica: Replica, output: FinalOutput) -> None:
         lines = output.list_lines_after(replica.status.log_offset)
         self._events.history.record_logs(state.record.ref, [(self._clock.now(), line) for line in lines])
         state.log_count += len(lines)
-        replica.crash_cause = describe_crash(output.list_lines_after(0))
+        replica.crash_cause = replica.crash_cause or describe_crash(output.list_lines_after(0))
+        rows = [
+            (started_at, caller, endpoint, version, 502, round(max(self._clock.now() - started_at, 0) * 1000, 2), 0.0)
+            for started_at, caller, endpoint, version in output.interrupted_calls
+        ]
+        self._events.history.record_requests(state.record.ref, rows)
 
     def remove_replica(self, state: DeploymentState, replica: Replica) -> None:
         """Forget a replica whose process has exited."""
@@ -133,11 +117,7 @@ class ReplicaTracker:
                     if replica.status.state is ReplicaState.FAILED
                     else ReplicaError(ErrorKind.CRASH, cause)
                 )
-        for lost_at, call in replica.lost_calls:
-            if self._clock.now() < lost_at + LOST_CALL_TTL_S:
-                self._record_lost_row(state, replica, lost_at, call)
-        replica.status = replace(replica.status, logs=(), requests=())
-        self._exited[replica.id] = (state, replica)
+        self._exited[replica.id] = None
         if len(self._exited) > MAX_EXITED_IDS:
             del self._exited[next(iter(self._exited))]
         self._nodes.changed_at[replica.node] = self._clock.now()

@@ -61,8 +61,6 @@ class RouteSynchronizer:
             self._observe_report(report)
 
     def _observe_report(self, report: RouterReport) -> None:
-        for call in report.lost_calls:
-            self._replicas.record_lost_call(call)
         if not report.revision == self._revision == self._applied_revision:
             return
         routed_ids = {replica_id for addresses in self._routes.values() for replica_id in addresses}

@@ -11,7 +11,6 @@ from cortexgrid_nb.protocol.schemas import RunningCall, Usage
 from cortexgrid_nb.records import ModelRequirements
 from cortexgrid_nb.runtime.messages import (
     IDLE_REPORT_INTERVAL_S,
-    LostCall,
     Outage,
     ReplicaError,
     ReplicaSpec,
@@ -101,8 +100,6 @@ class Replica:
     node_report_count: int = 0
     """The reports of its node's monitor since its own last status."""
     crash_cause: str = ""
-    lost_calls: list[tuple[float, LostCall]] = field(default_factory=list)
-    """What the router has reported lately, with the time. They are recorded if the process turns out to have died."""
 
     @property
     def id(self) -> str:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from cortexgrid_nb.errors import CortexGridError, ServiceError
 from cortexgrid_nb.runtime.backend import AsyncStore, Clock, ServeBackend
 from cortexgrid_nb.runtime.controller.event_log import EventLog
+from cortexgrid_nb.runtime.controller.replicas import ReplicaTracker
 from cortexgrid_nb.runtime.controller.state import DeploymentState, Goal, Instance, Replica
 from cortexgrid_nb.runtime.controller.tasks import BACKEND_TIMEOUT_S, TaskSet
 from cortexgrid_nb.runtime.messages import ErrorKind, ReplicaError, ReplicaSpec
@@ -25,10 +26,10 @@ class Synchronizer:
         clock: Clock,
         events: EventLog,
         tasks: TaskSet,
-        remove_replica: Callable[[DeploymentState, Replica], None],
+        replicas: ReplicaTracker,
     ) -> None:
         self._states, self._backend, self._store, self._clock = states, backend, store, clock
-        self._events, self._tasks, self._remove_replica = events, tasks, remove_replica
+        self._events, self._tasks, self._replicas = events, tasks, replicas
         self.app_names: set[str] = set()
         """The applications that Serve may have."""
         self._created_names: set[str] = set()
@@ -94,5 +95,7 @@ class Synchronizer:
     async def _kill_replica(self, state: DeploymentState, replica: Replica) -> None:
         self.app_names.add(replica.status.spec.app_name)
         async with self._clock.timeout(BACKEND_TIMEOUT_S):
-            await self._backend.kill_replica(replica.node, replica.status.process)
-        self._remove_replica(state, replica)
+            output = await self._backend.kill_replica(replica.node, replica.status.process)
+        if output:
+            self._replicas.record_final_output(state, replica, output)
+        self._replicas.remove_replica(state, replica)

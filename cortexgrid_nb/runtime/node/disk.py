@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from cortexgrid_nb.bundle.manifest import Manifest
 from cortexgrid_nb.errors import NotFound
 from cortexgrid_nb.protocol.schemas import NodeDisk
+from cortexgrid_nb.runtime.node.call_file import get_call_path
 from cortexgrid_nb.runtime.node.output_file import get_output_path
 from cortexgrid_nb.runtime.node.packages import get_overlay_path
 from cortexgrid_nb.store.backend import open_atomic_file
@@ -71,7 +72,7 @@ def _trim_node(cache: str, store: Store) -> None:
         if psutil.pid_exists(pid):
             used_overlays.update(python_path)
         else:
-            for path in (*log_paths, get_output_path(cache, pid), index_path):
+            for path in (*log_paths, get_output_path(cache, pid), get_call_path(cache, pid), index_path):
                 with contextlib.suppress(OSError):
                     path.unlink()
     for directory in Path(cache, "scratch").glob("*"):

@@ -83,7 +83,7 @@ class NodeMonitor:
             checkpoint_error=self._get_checkpoint_error(gpus),
         )
 
-    async def kill_process(self, process: ProcessId) -> None:
+    async def kill_process(self, process: ProcessId) -> FinalOutput | None:
         if found := _find_process(process):
             with contextlib.suppress(psutil.NoSuchProcess):
                 found.kill()
@@ -91,6 +91,7 @@ class NodeMonitor:
         while _find_process(process):
             await asyncio.sleep(KILL_POLL_INTERVAL_S)
         await self._remove_working_directory(process)
+        return (await self._read_final_output({process})).get(process)
 
     async def inspect_disk(self, trim: bool) -> NodeDisk:
         return await asyncio.to_thread(node_disk.inspect_disk, self._cache, self._store, trim)

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cortexgrid_nb.errors import CortexGridError
+from cortexgrid_nb.runtime.node.call_file import InterruptedCall, take_interrupted_calls
 from cortexgrid_nb.store.store import Store
 
 MAX_LINE = 2000
@@ -22,10 +23,11 @@ MAX_CRASH_FRAMES = 4
 
 @dataclass(frozen=True)
 class FinalOutput:
-    """The end of an exited process's file."""
+    """What an exited process has left."""
 
     lines: tuple[tuple[int, str], ...]
     """The offset at which each line ends, and its text."""
+    interrupted_calls: tuple[InterruptedCall, ...] = ()
 
     def list_lines_after(self, offset: int) -> list[str]:
         """An offset beyond the end is from before the file was last truncated."""
@@ -61,7 +63,7 @@ def read_final_output(cache: str, store: Store, pid: int) -> FinalOutput:
             offset = min(offset + len(data) + 1, size)
             if data:
                 lines.append((offset, decode_line(data, secrets)))
-    return FinalOutput(tuple(lines))
+    return FinalOutput(tuple(lines), take_interrupted_calls(cache, pid))
 
 
 def describe_crash(lines: list[str]) -> str:

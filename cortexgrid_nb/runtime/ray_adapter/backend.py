@@ -28,6 +28,7 @@ from cortexgrid_nb.runtime.messages import (
     Settings,
 )
 from cortexgrid_nb.runtime.node import fork_server, packages
+from cortexgrid_nb.runtime.node.output_file import FinalOutput
 from cortexgrid_nb.runtime.ray_adapter import internals
 from cortexgrid_nb.runtime.ray_adapter.applications import Applications, create_runtime_env
 from cortexgrid_nb.runtime.ray_adapter.leases import Leases
@@ -82,8 +83,9 @@ class RayBackend:
     async def watch_routes(self, known: RouterReport | None, timeout_s: float) -> RouterReport:
         return await self._call_router("watch_routes", known, timeout_s)
 
-    async def kill_replica(self, node: str, process: ProcessId) -> None:
-        await self._call_monitor(node, "kill_process", process)
+    async def kill_replica(self, node: str, process: ProcessId) -> FinalOutput | None:
+        output: FinalOutput | None = await self._call_monitor(node, "kill_process", process)
+        return output
 
     async def list_nodes(self) -> list[NodeResources]:
         readings = await asyncio.to_thread(read_nodes)

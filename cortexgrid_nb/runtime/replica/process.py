@@ -59,6 +59,7 @@ class ReplicaProcess:
             os.setpgid(0, 0)  # the node's monitor ends the whole group
         threads.restore_sigterm_in_forks()
         self._capture.start(self._settings.cache, self._spec.id, self._channel.report_activity)
+        self._server.call_file.open(self._settings.cache)
         enter_working_directory(self._settings.cache)
         start_event_loop("control", self._channel.run)
         await asyncio.gather(serve_http(self._server, self._listener), self._watchdog.run())

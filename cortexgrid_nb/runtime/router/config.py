@@ -24,13 +24,8 @@ global
   maxconn {total_limit}
   tune.bufsize {buffer_bytes}
   stats socket unix@{admin_socket} level admin mode 600
-  log stdout format raw local0 info
 defaults
   mode http
-  log global
-  log-format "%ts %b %s %Ta %[var(txn.key),word(2,' '),word(1,~),sha2(256),hex,lower] %HPO"
-  option dontlog-normal
-  option dontlognull
   option abortonclose
   option http-buffer-request
   http-reuse always
@@ -50,13 +45,11 @@ frontend public
   bind fd@{listener}
   tcp-request connection reject if {{ fe_conn gt {reject_limit} }}
   http-request return status 503 errorfile {directory}/overloaded.http if {{ fe_conn gt {connection_limit} }}
-  http-request set-var(txn.key) req.fhdr(authorization)
   http-response return status 503 errorfile {directory}/not_started.http if {{ status {too_early} }}
   http-response set-status {too_early} if {{ status {escaped_too_early} }}
   use_backend %[path,word(1,/,4),map_str({directory}/routes.map,gateway)]
 frontend internal
   bind unix@{internal_socket}
-  http-request set-var(txn.key) req.fhdr(authorization)
   use_backend %[path,word(1,/,4),map_str({directory}/routes.map,gateway)]
 backend gateway
   server gateway unix@{gateway_socket}
@@ -64,8 +57,8 @@ backend gateway
 
 
 def get_connection_limit() -> int:
-    """A connection can take four descriptors: its own, and three on its way through the gateway."""
-    return min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[1] // 5)
+    """A connection takes up to two descriptors, and two more while the gateway relays its request."""
+    return min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[1] * 3 // 10)
 
 
 def write_config(
@@ -93,7 +86,7 @@ def write_config(
             buffer_bytes=MAX_REPLAYED_BYTES + MAX_HEADER_BYTES,
             connection_limit=limit,
             reject_limit=limit + limit // 10,
-            total_limit=2 * limit,
+            total_limit=limit * 8 // 5,
             too_early=TOO_EARLY,
             escaped_too_early=ESCAPED_TOO_EARLY,
         )

@@ -15,6 +15,7 @@ from cortexgrid_nb.runtime.access import ANONYMOUS_CALLER, ModelAccess, authoriz
 from cortexgrid_nb.runtime.cors import add_cors
 from cortexgrid_nb.runtime.http_error import TOO_EARLY, CallNotStarted, HTTPError
 from cortexgrid_nb.runtime.messages import MAX_QUEUED_REQUESTS
+from cortexgrid_nb.runtime.node.call_file import CallFile
 from cortexgrid_nb.runtime.replica import output
 from cortexgrid_nb.runtime.replica.http.metrics import ReplicaMetrics
 from cortexgrid_nb.runtime.replica.http.request_log import RequestLog, RequestTrace
@@ -28,7 +29,7 @@ class ReplicaServer:
         self.runner: ModelRunner | None = None
         self.access = ModelAccess()
         self.request_log = RequestLog(ref.route)
-        self.metrics = ReplicaMetrics()
+        self.metrics, self.call_file = ReplicaMetrics(), CallFile()
         self.requests: dict[RequestTrace, None] = {}
         """Those that the model is serving, oldest first."""
         self._has_reported_start = False
@@ -72,6 +73,7 @@ class ReplicaServer:
             return
         caller = authorize_caller(asgi.get_presented_key(scope), self.access, is_public=release.public)
         caller_name, scope["trusted"] = caller or ANONYMOUS_CALLER
+        slot = self.call_file.add_call(caller_name, scope["path"][len(self._route) :], release.version)
         try:
             if caller is None:
                 raise asgi.create_unauthorized_error(scope)
@@ -86,6 +88,8 @@ class ReplicaServer:
             await asgi.send_error(scope, request.send, error)
         except ClientDisconnect:
             pass
+        finally:
+            self.call_file.remove_call(slot)
         self.request_log.record_request(request, caller_name, release.version)
 
     async def serve_request(self, runner: ModelRunner, request: RequestTrace, timeout_s: float | None) -> None:
