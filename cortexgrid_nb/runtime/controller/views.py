@@ -98,6 +98,7 @@ def _is_settled(state: DeploymentState, now: float) -> bool:
     if (
         current.state is not InstancePhase.RUNNING
         or current.unbound
+        or current.error
         or current.replica_count > state.record.num_replicas
     ):
         return False

@@ -27,7 +27,6 @@ global
 defaults
   mode http
   option abortonclose
-  option http-buffer-request
   http-reuse always
   balance leastconn
   option redispatch 1
@@ -47,9 +46,11 @@ frontend public
   http-request return status 503 errorfile {directory}/overloaded.http if {{ fe_conn gt {connection_limit} }}
   http-response return status 503 errorfile {directory}/not_started.http if {{ status {too_early} }}
   http-response set-status {too_early} if {{ status {escaped_too_early} }}
+  http-request wait-for-body time 60s if {{ req.hdr_val(content-length) -m int 1:{replayed_bytes} }}
   use_backend %[path,word(1,/,4),map_str({directory}/routes.map,gateway)]
 frontend internal
   bind unix@{internal_socket}
+  http-request wait-for-body time 60s if {{ req.hdr_val(content-length) -m int 1:{replayed_bytes} }}
   use_backend %[path,word(1,/,4),map_str({directory}/routes.map,gateway)]
 backend gateway
   server gateway unix@{gateway_socket}
@@ -84,6 +85,7 @@ def write_config(
             internal_socket=settings.internal_socket,
             gateway_socket=settings.gateway_socket,
             buffer_bytes=MAX_REPLAYED_BYTES + MAX_HEADER_BYTES,
+            replayed_bytes=MAX_REPLAYED_BYTES,
             connection_limit=limit,
             reject_limit=limit + limit // 10,
             total_limit=limit * 8 // 5,
