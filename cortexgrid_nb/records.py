@@ -22,6 +22,7 @@ DEFAULT_SUFFIX = "default"
 ROUTE_ROOT = "/r"
 MIB = 2**20
 MAX_NAME_LENGTH = 64
+MAX_DISPLAYED_ROWS = 60
 
 
 def sanitize_name(text: str) -> str:
@@ -281,4 +282,10 @@ class Records[T](list[T], Displayed):
         return "\n".join(" ".join(map(str.rjust, line, widths)) for line in lines) or "[]"
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(repr(self))
+        """A notebook saves this text beside the table, so it is as short."""
+        printer.text(repr(self) if len(self) <= MAX_DISPLAYED_ROWS else f"{self.get_displayed()!r}\n[{len(self)} rows]")
+
+    def get_displayed(self) -> Records[T]:
+        """The first and the last records of a long list."""
+        half = MAX_DISPLAYED_ROWS // 2
+        return self if len(self) <= MAX_DISPLAYED_ROWS else Records([*self[:half], *self[-half:]])

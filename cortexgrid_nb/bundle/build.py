@@ -39,6 +39,7 @@ MAX_BUNDLE_BYTES = 8 * 2**30
 class Bundle:
     manifest: Manifest
     blobs: dict[str, bytes | memoryview]
+    warnings: tuple[str, ...] = ()
 
     def override_requirements(self, pip: Sequence[str]) -> Bundle:
         check_overrides(self.manifest.requirements, overrides := parse_requirements(pip))
@@ -106,7 +107,14 @@ def build_bundle(cls: type, pip: Sequence[str] = ()) -> Bundle:
         openai_paths=list_openai_paths(cls),
         app_cors=read_cors_options(cls),
     )
-    return Bundle(manifest, blobs)
+    return Bundle(manifest, blobs, () if {"eval", "train"} & mentioned else tuple(_warn_of_training_mode(collector)))
+
+
+def _warn_of_training_mode(collector: Collector) -> Iterator[str]:
+    for key, pickler in collector.context.units.items():
+        if pickler.training_layers:
+            name, layers = collector.items[key].name, " and ".join(sorted(pickler.training_layers))
+            yield f"`{name}` is in training mode, in which {layers} changes each response; call .eval() on it first"
 
 
 def _capture_library_settings(collector: Collector, local: LocalModules, modules: Iterable[str]) -> LibrarySettings:

@@ -21,6 +21,7 @@ from cortexgrid_nb.bundle.references import find_references
 from cortexgrid_nb.bundle.source import ANNOTATE, find_snippet
 from cortexgrid_nb.bundle.values import BUILTIN_TYPES, reduce_value
 from cortexgrid_nb.calling.references import load_reference
+from cortexgrid_nb.protocol.codec import is_instance
 from cortexgrid_nb.records import MIB
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes, tuple})
@@ -85,6 +86,8 @@ class UnitPickler(pickle.Pickler):
         self.tensor_bytes: Counter[str] = Counter()
         """By device type."""
         self.callees: set[str] = set()
+        self.training_layers: set[str] = set()
+        """The types of its torch modules that are in training mode, and whose output depends on that."""
         self.has_code = False
         self.last_object: Any = None
 
@@ -126,6 +129,8 @@ class UnitPickler(pickle.Pickler):
                 return NotImplemented
             return self._reduce_class(obj) if isinstance(obj, type) else self._reduce_function(obj)
         self.last_object = obj
+        if _is_training_layer(obj):
+            self.training_layers.add(object_type.__name__)
         if hasattr(object_type, "__cortexgrid_reference__") and (reference := obj.__cortexgrid_reference__()):
             self.callees.add(reference.name)
             return load_reference, tuple(reference)
@@ -222,6 +227,14 @@ class UnitPickler(pickle.Pickler):
     def _record_annotations(self, annotations: dict[str, Any]) -> None:
         for annotation in annotations.values():
             self.annotation_names |= dict.fromkeys(find_annotation_names(annotation))
+
+
+def _is_training_layer(obj: Any) -> bool:
+    if not is_instance(obj, "torch.nn", "Module") or not vars(obj).get("training"):
+        return False
+    name, attributes = type(obj).__name__, vars(obj)
+    rate = attributes.get("p") if "Dropout" in name else attributes.get("dropout")
+    return "BatchNorm" in name or (isinstance(rate, float) and rate > 0)
 
 
 def _is_pickled_by_name(obj: Any) -> bool:

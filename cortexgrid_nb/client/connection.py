@@ -105,8 +105,18 @@ def connect(
 def create_local_grid(home: Home, run: Run) -> Grid:
     _disable_telemetry()
     store = Store(str(home.store))
+
+    def find_serve_url() -> str | None:
+        active_run = control.find_active_run(home)
+        return active_run.serve_url if active_run else None
+
     return Grid(
-        run.serve_url, home.mlflow_uri, store, home.cache, is_up=lambda: control.find_active_run(home) is not None
+        run.serve_url,
+        home.mlflow_uri,
+        store,
+        home.cache,
+        is_up=lambda: control.find_active_run(home) is not None,
+        find_serve_url=find_serve_url,
     )
 
 

@@ -69,7 +69,11 @@ class Deployment(CallableModel):
     def __init__(self, grid: Grid, ref: ModelRef) -> None:
         self.grid, self.ref = grid, ref
         self.family, self.suffix, self.run_name = ref.family, ref.suffix, ref.run_name
-        self.url = grid.router_url + ref.route
+
+    @property
+    def url(self) -> str:
+        """Where its endpoints are."""
+        return self.grid.router_url + self.ref.route
 
     @property
     def phase(self) -> ServingPhase:

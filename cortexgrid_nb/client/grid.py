@@ -75,10 +75,12 @@ class Grid:
         *,
         ray_url: str = "",
         is_up: Callable[[], bool] = lambda: True,
+        find_serve_url: Callable[[], str | None] = lambda: None,
     ) -> None:
         """A local grid has no dashboard, so no `ray_url`. It has `is_up`, since its processes can be seen from here."""
         self.store = store
         self.serve_url, self.mlflow_uri, self.ray_url = serve_url, mlflow_uri, ray_url
+        self._find_serve_url = find_serve_url
         self.is_local, self.may_be_up = not ray_url, is_up
         hint = "start it with cg.connect()" if self.is_local else "connect again, or run `cortexgrid-nb doctor`"
         self.controller = ControllerClient(serve_url, store, hint, is_local=self.is_local)
@@ -308,6 +310,11 @@ class Grid:
         for location, disk in self._inspect_disks(trim=False).items():
             usages += [DiskUsage(location, name, size) for name, size in disk.used_bytes.items() if size]
         return usages
+
+    def follow_restart(self) -> None:
+        """Use the local grid's present address, if it has started again on another port."""
+        if serve_url := self._find_serve_url():
+            self.serve_url = self.controller.url = serve_url
 
     def _inspect_disks(self, *, trim: bool) -> dict[str, NodeDisk]:
         if self.is_local:

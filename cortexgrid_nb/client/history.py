@@ -3,7 +3,7 @@
 import base64
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
 
 from cortexgrid_nb.client.controller_client import ControllerClient, ControllerUnavailable
@@ -24,8 +24,10 @@ class History:
 
     def list_requests(self, ref: ModelRef, since: Since) -> Records[RequestRecord]:
         start = parse_since(since)
-        rows = sorted(self._open_stream(get_request_stream(ref), ref).read_since(start), key=lambda row: row[0])
-        return Records(RequestRecord(datetime.fromtimestamp(row[0], UTC), *row[1:7]) for row in rows)
+        return _to_request_records(self._open_stream(get_request_stream(ref), ref).read_since(start))
+
+    def list_last_requests(self, ref: ModelRef, count: int) -> Records[RequestRecord]:
+        return _to_request_records(self._open_stream(get_request_stream(ref), ref).read_last(count))
 
     def list_events(self, since: Since) -> Records[EventRecord]:
         start = parse_since(since)
@@ -83,6 +85,11 @@ def parse_since(since: Since) -> float:
     with contextlib.suppress(ValueError):
         return (since if isinstance(since, datetime) else datetime.fromisoformat(str(since))).timestamp()
     raise InvalidRequest(f"since must be a datetime, a timedelta, a Unix time or an ISO 8601 text, not {since!r}")
+
+
+def _to_request_records(rows: Iterable[Row]) -> Records[RequestRecord]:
+    ordered_rows = sorted(rows, key=lambda row: row[0])
+    return Records(RequestRecord(datetime.fromtimestamp(row[0], UTC), *row[1:7]) for row in ordered_rows)
 
 
 def _format_log_row(row: Row) -> str:

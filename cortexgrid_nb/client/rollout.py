@@ -42,6 +42,7 @@ class Step:
     started_at: float = field(default_factory=time.monotonic)
     seconds: float | None = None
     failed: bool = False
+    is_warning: bool = False
 
 
 def _build_bundle(cls: type | Bundle | None, source: Source | None, pip: Sequence[str]) -> Bundle:
@@ -68,8 +69,10 @@ class Rollout:
         self.view: ModelView | None = None
         self.viewed_at = 0.0
         """The grid's time of `view`."""
+        self.release: Release | None = None
+        """Set once the grid has accepted it."""
         self.error = ""
-        self.is_finished = self.was_cancelled = self._is_too_late = False
+        self.is_finished = self.was_cancelled = self.has_timed_out = self._is_too_late = False
         self.cancelled = threading.Event()
         self._environment: dict[str, str] | None = None
         self._deadline = Deadline(options.timeout)
@@ -100,6 +103,7 @@ class Rollout:
                         path, lambda _: self._check_progress("the weights were being read"), uri
                     )
                     step.detail = f"{summary}, and {format_size(weights.tree.size)} of weights"
+            self.steps += [Step("Warning", text, seconds=0, is_warning=True) for text in bundle.warnings]
             release = self._create_release(manifest, weights.tree.digest if weights else None, config, requirements)
             release = self._add_environment(release)
             self._plan_update(view, release, manifest)
@@ -273,10 +277,13 @@ class Rollout:
                     options.force,
                     self._environment,
                 )
-                step.detail = "submitted to the grid"
+                self.release, step.detail = replace(release, id=release_id), "submitted to the grid"
                 if options.wait:
                     deployment.wait_for_release(release_id, self._deadline, show_view)
                     step.detail = deployment.url
+                else:
+                    view = grid.controller.get_view([deployment.ref])
+                    self.view, self.viewed_at = view.models.get(str(deployment.ref)), view.now
             except KeyboardInterrupt:
                 self._cancel_release(release)
                 if self._is_too_late:
@@ -322,6 +329,7 @@ class Rollout:
                 step.failed = True
             raise
         except WaitTimeout:
+            self.has_timed_out = True
             step.failed, step.detail = name != "Serve", "stopped waiting; the grid continues with it"
             raise
         except BaseException:

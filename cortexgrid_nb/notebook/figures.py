@@ -1,5 +1,6 @@
 """Turns snapshots and manifests into the rows and bars that templates and plain text both show."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,13 +10,22 @@ from cortexgrid_nb.bundle.manifest import Manifest, format_unit_key
 from cortexgrid_nb.placement.fit import get_reserved_mib
 from cortexgrid_nb.placement.snapshot import Allocation, Node, ResourceAssignment, Snapshot
 from cortexgrid_nb.protocol.schemas import GridView, ModelView, Usage
-from cortexgrid_nb.records import format_duration, format_gib, format_size, get_current_user, redact_credentials
+from cortexgrid_nb.records import (
+    ServingPhase,
+    format_duration,
+    format_gib,
+    format_size,
+    get_current_user,
+    redact_credentials,
+)
 
 FIRST_HUE, GOLDEN_ANGLE = 211, 137.5
 PLOT_WIDTH, PLOT_HEIGHT = 100, 30
 MIN_TIMELINE_S, MAX_TIMELINE_S = 120, 3600
 MAX_TIMELINE_GPUS = 12
 HEADROOM = 1.1
+ANSI_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[@-_])")
+BIND_WARNING = re.compile(r"(add_port|chttp2_server)\.cc:\d+\]|-- Failed to start \w+ server on port \d+")
 
 type Lane = list[tuple[str, int, float, float]]
 """Model name, hue, left edge in percent and width in percent of each interval."""
@@ -23,6 +33,16 @@ type Lane = list[tuple[str, int, float, float]]
 
 def shorten_name(model: str) -> str:
     return model.removesuffix(f"/{get_current_user()}")
+
+
+def shorten_names(text: str) -> str:
+    """Shorten each of this user's model names in a message."""
+    return re.sub(rf"([\w.-]+/[\w.-]+)/{re.escape(get_current_user())}(?![\w-]|\.\w)", r"\1", text)
+
+
+def clean_logs(text: str) -> str:
+    """Remove terminal escape codes, and the warnings of Ray's search for a free port."""
+    return "\n".join(line for line in ANSI_ESCAPE.sub("", text).split("\n") if not BIND_WARNING.search(line))
 
 
 _hues: dict[str, int] = {}
@@ -189,3 +209,11 @@ def format_sizing_hint(model: ModelView, gpu_sizes: Sequence[int]) -> str:
         return f"{summary}: raise --vram-gb, or it may run out of memory when a neighbour arrives"
     smaller = [size for size in gpu_sizes if peak_mib * HEADROOM <= size < reserved_mib]
     return f"{summary}: a {format_gib(smaller[0])} GPU would do" if smaller else summary
+
+
+def find_failed_version(model: ModelView) -> int | None:
+    """Return the version whose start failed last, unless it serves with other settings."""
+    is_serving = model.release and model.phase is not ServingPhase.FAILED
+    if model.failure and not (is_serving and model.release and model.release.version == model.failure.release.version):
+        return model.failure.release.version
+    return None

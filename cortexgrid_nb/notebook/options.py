@@ -20,7 +20,7 @@ GIB_PER_UNIT = {"": 1, "g": 1, "m": 1 / 1024, "t": 1024}
 
 
 def _parse_number(text: str, unit: str = "", example: str = "4") -> tuple[float, str]:
-    match = re.fullmatch(rf"\s*(-?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)\s*{unit}", text, re.IGNORECASE)
+    match = re.fullmatch(rf"\s*(-?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*{unit}", text, re.IGNORECASE)
     if not match:
         hint = text.replace(",", ".") if re.fullmatch(r"\d+,\d+\w*", text) else example
         raise argparse.ArgumentTypeError(f"{text!r} is not a number; write it like {hint}")
@@ -128,7 +128,7 @@ def create_parser(excluded_flags: Collection[str] = ()) -> argparse.ArgumentPars
 
 
 def has_help_flag(line: str) -> bool:
-    return bool({"-h", "--help"} & set(line.split()))
+    return bool({"-h", "--help"} & set(TOKEN.findall(line)))
 
 
 def parse_line(line: str, scope: dict[str, Any]) -> dict[str, Any]:
@@ -178,20 +178,24 @@ def parse_words(all_words: Iterable[str], expand_word: Callable[[str], str] = st
 def format_line(arguments: dict[str, Any]) -> str:
     """Return the line that `parse_line` reads as `arguments`."""
 
-    def quote_value(value: object) -> str:
-        text = f"{value:g}" if isinstance(value, float) else str(value)
-        return f"'{text}'" if re.search(r"[${}]", text) and "'" not in text else shlex.quote(text)
-
-    words = [MAGIC, quote_value(arguments["name"])]
+    words = [MAGIC, _quote_value(arguments["name"])]
     for flag, option in OPTIONS.items():
-        value = arguments.get(option.keyword)
-        if value and (option.keyword, value) != ("num_replicas", 1):
+        value: Any = arguments.get(option.keyword)
+        is_zero_timeout = option.parse is _parse_seconds and value == 0
+        if is_zero_timeout or (value and (option.keyword, value) != ("num_replicas", 1)):
             values = [f"{key}={item}" for key, item in value.items()] if isinstance(value, dict) else value
             words += [
-                f"{flag} {quote_value(item)}" if option.metavar else flag
+                f"{flag} {_quote_value(item)}" if option.metavar else flag
                 for item in (values if option.is_repeatable else [value])
             ]
     return " ".join(words)
+
+
+def _quote_value(value: object) -> str:
+    text = repr(value).removesuffix(".0") if isinstance(value, float) else str(value)
+    if not text.isprintable():  # only an expression can hold a line break, and it can hold no brace
+        return "{" + repr(text).replace("{", r"\x7b").replace("}", r"\x7d") + "}"
+    return f"'{text}'" if text.startswith("--") and shlex.quote(text) == text else shlex.quote(text)
 
 
 def _split_words(line: str) -> Iterator[str]:

@@ -16,7 +16,7 @@ STYLE_CLASSES = {
     "good": ("running", "ready", "chosen", "RUNNING"),
     "busy": ("deploying", "not_started", "uploading", "fallback", "STARTING"),
     "warn": ("waiting", "unhealthy", "fits after pausing", "stale"),
-    "bad": ("failed", "upload_failed", "broken"),
+    "bad": ("failed", "failed to start", "upload_failed", "broken"),
 }
 
 
@@ -34,7 +34,7 @@ def _format_cell(value: Any, column: str) -> str:
     if column.endswith("_mib"):
         return format_gib(value)
     if isinstance(value, datetime):
-        return value.astimezone().strftime("%Y-%m-%d %H:%M")
+        return value.astimezone().strftime("%Y-%m-%d %H:%M:%S" if column == "time" else "%Y-%m-%d %H:%M")
     if isinstance(value, tuple):
         return ", ".join(map(str, value))
     if column == "size_bytes":
@@ -59,6 +59,7 @@ def _get_environment() -> jinja2.Environment:
         "duration": format_duration,
         "clock": lambda seconds: time.strftime("%H:%M:%S", time.localtime(seconds)),
         "short": figures.shorten_name,
+        "shorten_names": figures.shorten_names,
         "hue": figures.get_hue,
         "bind_units": _bind_units,
         "tone": _get_style_class,
@@ -84,6 +85,7 @@ def render_record(record: Any) -> str:
     if isinstance(record, PlacementPreview):
         body = render("placement.preview", record)
     else:
-        rows = (record if isinstance(record, Records) else Records([record])).to_rows()
-        body = render("parts.records", rows)
+        records = record if isinstance(record, Records) else Records([record])
+        rows = records.get_displayed().to_rows()
+        body = render("parts.records", rows, omitted_count=len(records) - len(rows))
     return render("parts.standalone", body)

@@ -2,20 +2,17 @@
 
 import os
 import re
-import shutil
 import subprocess
 
 import nbformat
 import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
-from support import find_grid_processes, skip_unless, wait_until
-from support.lab import QUIET_BROWSER, LabServer, Tab
+from playwright.sync_api import expect
+from support import find_grid_processes, wait_until
+from support.lab import START, click_button, get_field, get_live_panel, get_phase_badge
 
 import cortexgrid_nb as cg
 
-expect.set_options(timeout=60_000)
-START = "%load_ext cortexgrid_nb\nimport os, time, cortexgrid_nb as cg\ngrid = cg.connect()"
 GREETER = """%%cortexgrid_serve {line}
 class Greeter:
     def __init__(self):
@@ -45,45 +42,6 @@ class Tools:
 """
 
 
-@pytest.fixture(scope="module")
-def lab(tmp_path_factory, shared_home):
-    skip_unless(shutil.which("chromium"), "chromium is not on PATH")
-    with LabServer(tmp_path_factory.mktemp("lab"), shared_home) as server, sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET_BROWSER), server.wait()
-
-
-@pytest.fixture
-def open_tab(grid, lab, request):
-    tabs = []
-
-    def open_tab(*cells, name=request.node.name[:30], kernel=True):
-        tabs.append(Tab(*lab, name, [START, *cells] if cells else None, kernel))
-        if cells:
-            tabs[-1].run(0)
-        return tabs[-1]
-
-    yield open_tab
-    for tab in tabs:
-        tab.close()
-    assert [url for tab in tabs for url in tab.outside] == []
-
-
-def get_live_panel(cell):
-    return cell.locator(".jupyter-widgets.cg-frame")
-
-
-def click_button(panel, label):
-    panel.get_by_role("button", name=label, exact=True).click()
-
-
-def get_field(panel, label):
-    return panel.get_by_label(label, exact=True)
-
-
-def get_phase_badge(panel):
-    return panel.locator(".cg-head:has(.cg-title) .cg-pill").last
-
-
 def test_cell_panel_shows_progress_cancels_and_controls_the_model(grid, lab, open_tab):
     (gate := lab[1].directory / "gate").touch()
     tab = open_tab(GREETER.format(line="greeter --vram-gb 4", gate=gate))
@@ -111,7 +69,7 @@ def test_cell_panel_shows_progress_cancels_and_controls_the_model(grid, lab, ope
     click_button(panel, "Pause")
     expect(get_phase_badge(panel)).to_have_text("paused")
     click_button(panel, "Call")
-    expect(panel).to_contain_text("'hello <img src=x>'")
+    expect(panel).to_contain_text("hello <img src=x>")
     panel.get_by_text("Logs").click()
     expect(panel).to_contain_text("greeting <img src=x>")
     expect(panel.locator("img")).to_have_count(0)
@@ -148,7 +106,7 @@ def test_deploy_panel_and_model_card(grid, lab, open_tab):
     expect(panel.locator(".cg-summary:visible")).to_have_count(1)
     served = grid.deployment("clicked")
     assert served.placements()[0].vram_mib == 24 * 1024
-    tab.page.evaluate("line => panel.content.widgets[3].model.sharedModel.setSource(line)", line)
+    tab.set_source(3, line)
     expect(tab.run(3)).to_contain_text("nothing changed")
 
     parts = ("clicked", "default", "tester")

@@ -6,10 +6,13 @@ import sys
 from urllib.parse import urlsplit
 
 import nbformat
+from playwright.sync_api import expect
 
 from cortexgrid_nb.runtime.ports import find_free_port
 from support.servers import Server
 
+expect.set_options(timeout=60_000)
+START = "%load_ext cortexgrid_nb\nimport os, time, cortexgrid_nb as cg\ngrid = cg.connect()"
 QUIET_BROWSER = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 QUIET_LAB = [
     "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
@@ -66,6 +69,9 @@ class Tab:
             "async ([name, args]) => { await jupyterapp.commands.execute(name, args) }", [name, arguments]
         )
 
+    def set_source(self, index, source):
+        self.page.evaluate("([i, text]) => panel.content.widgets[i].model.sharedModel.setSource(text)", [index, source])
+
     def start(self, index):
         self.page.evaluate(
             """index => {
@@ -90,3 +96,19 @@ class Tab:
     def close(self):
         self.page.evaluate("async () => { await panel.sessionContext.shutdown() }")
         self.page.close()
+
+
+def get_live_panel(cell):
+    return cell.locator(".jupyter-widgets.cg-frame")
+
+
+def click_button(panel, label):
+    panel.get_by_role("button", name=label, exact=True).click()
+
+
+def get_field(panel, label):
+    return panel.get_by_label(label, exact=True)
+
+
+def get_phase_badge(panel):
+    return panel.locator(".cg-head:has(.cg-title) .cg-pill").last

@@ -4,10 +4,12 @@ import os
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from IPython.core.completer import provisionalcompleter
 from IPython.core.error import UsageError
 
-from cortexgrid_nb.notebook.options import MAGIC, OPTIONS, format_line, parse_line
+from cortexgrid_nb.notebook.options import MAGIC, OPTIONS, format_line, has_help_flag, parse_line
 
 BODY = "ran = True\nclass Model:\n    def run(self):\n        return 1"
 SCOPE = {"size": 4, "directory": Path("/data/my weights"), "options": {"a": "x y"}}
@@ -107,3 +109,27 @@ def test_completion(nb):
 
     assert complete(f"{MAGIC} m --num-") == ["--num-cpus", "--num-gpus", "--num-replicas"]
     assert complete("%cortexgrid do") == ["doctor", "down"]
+
+
+AMOUNTS = st.floats(0, exclude_min=True, allow_infinity=False)
+TEXTS = st.text(st.sampled_from("ab -h#$\\{}'\"=\n\r\t\u2028é") | st.characters(), max_size=8)
+OPTION_VALUES = {
+    "vram_gb": AMOUNTS | st.just("auto"),
+    "ram_gb": AMOUNTS,
+    "num_cpus": AMOUNTS,
+    "num_replicas": st.integers(2, 10**6),
+    "timeout": AMOUNTS | st.just(0.0),
+    "weights": TEXTS.filter(bool),
+    "pip": st.lists(TEXTS.filter(bool), min_size=1, max_size=2),
+    "config": st.dictionaries(
+        TEXTS.filter(lambda key: key and key == key.strip() and "=" not in key), TEXTS, min_size=1, max_size=2
+    ),
+    "public": st.just(True),
+}
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.fixed_dictionaries({"name": st.just("m")}, optional=OPTION_VALUES))
+def test_formatted_line_parses_to_the_same_options(arguments):
+    (line,) = format_line(arguments).removeprefix(MAGIC).splitlines()
+    assert (parse_line(line, {}), has_help_flag(line)) == (arguments, False)

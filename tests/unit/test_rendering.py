@@ -1,19 +1,24 @@
 """Static output, from views made by hand."""
 
+import importlib.util
 import random
 from dataclasses import replace
+from datetime import datetime
 from types import SimpleNamespace
 
+import pytest
+from support import skip_unless
 from support.snapshots import NOW, SnapshotBuilder, create_requirements, generate_grid
 
 import cortexgrid_nb as cg
+from cortexgrid_nb.bundle.build import build_bundle
 from cortexgrid_nb.notebook import figures
 from cortexgrid_nb.notebook.presenter import NotebookPresenter
 from cortexgrid_nb.notebook.render import render
 from cortexgrid_nb.notebook.widgets.grid_panel import render_grid_regions
 from cortexgrid_nb.placement.preview import preview_placement
 from cortexgrid_nb.protocol.schemas import AllocationInterval, Event, GridView, ModelView, Usage
-from cortexgrid_nb.records import ModelRef, Records
+from cortexgrid_nb.records import ModelRef, Records, RequestRecord
 from cortexgrid_nb.store.documents import Release
 
 MARKUP = "<script>alert(1)</script>"
@@ -112,3 +117,37 @@ def test_records_print_as_aligned_rows():
         "classifier      b        c running    ready   u      12",
     ]
     assert repr(Records()) == "[]"
+
+
+def test_long_history_shows_its_ends_to_the_second(monkeypatch):
+    monkeypatch.setattr("cortexgrid_nb.presentation._presenter", NotebookPresenter())
+    record = RequestRecord(datetime(2027, 1, 2, 3, 4, 5).astimezone(), "caller", "run", 1, 200, 1, 0)
+    html = Records([record] * 3000)._repr_html_()
+    assert (html.count("03:04:05"), "2,940 more rows" in html) == (60, True)
+
+
+def test_logs_have_no_escape_codes_or_bind_warnings():
+    warning = "WARNING 2027-01-02 app id -- Failed to start HTTP server on port 30000: in use. Retrying..."
+    assert render("deployment.logs", f"\x1b[1;32mloaded\x1b[0m\n{warning}").strip() == '<pre class="">loaded</pre>'
+
+
+def test_long_name_in_a_reason_is_not_cut():
+    name = "/".join(["a" * 60, "b" * 60, "c" * 60])
+    assert name in render(
+        "grid.models", create_grid_view(SnapshotBuilder(n=24).add_running("m", "n", 6), f"paused for {name}")
+    )
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("statement", "warning_count"), [("pass", 1), ("net.eval()", 0)])
+def test_bundle_warns_of_training_mode(nb, statement, warning_count):
+    skip_unless(importlib.util.find_spec("torch"), "torch is not installed; it is in the `torch` extra")
+    cls = nb.define_class(f"""
+        import torch
+        net = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Dropout())
+        {statement}
+        class Model:
+            def run(self, x):
+                return net(x)
+    """)
+    assert sum("`net` is in training mode" in text for text in build_bundle(cls).warnings) == warning_count

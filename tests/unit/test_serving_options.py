@@ -38,6 +38,6 @@ def test_deploy_form_keeps_options_of_the_deployed_model(nb):
     grid = types.SimpleNamespace(
         controller=controller, list_models=list, deploy=lambda _, **given: keywords.update(given)
     )
-    DeployForm(grid, nb.shell.user_ns, None, {}).start_rollout(print)
+    DeployForm(grid, nb.shell.user_ns, None, {}).prepare_rollout()(print)
     expected = OPTIONS | {"num_replicas": 2, "config": {"limit": "3"}}
     assert {name: keywords.get(name) for name in expected} == expected

@@ -1,104 +1,86 @@
-"""Turns the text of a form field into an argument, and an argument or a result into what a panel shows."""
+"""The rule by which a field of the Try it form gives an argument.
+
+A field holds a Python expression over the notebook's variables. If the annotation says that the parameter takes text or
+a file, plain text is that text or the file's path, and an expression follows a `$`.
+"""
 
 import ast
-import base64
-import contextlib
-import io
 import json
 import os
-import pprint
 import re
-from pathlib import Path
+import reprlib
+import warnings
+from pathlib import Path, PurePath
 from typing import Any
 
 from cortexgrid_nb.calling.curl import FILE_ANNOTATION
 from cortexgrid_nb.errors import InvalidRequest
-from cortexgrid_nb.notebook.render import render
-from cortexgrid_nb.protocol.codec import is_instance
+from cortexgrid_nb.records import format_size
 from cortexgrid_nb.runtime.replica.http.results import to_json
 
 TEXT_ANNOTATIONS = ("str", "str | None", "Optional[str]")
-FRAME_ANNOTATION = re.compile(r"\bDataFrame\b")
-MAX_CHARACTERS = 5000
-MAX_TABLE_ROWS = 20
-MAX_MEDIA_BYTES = 20 * 2**20
-MEDIA_SIGNATURES = {
-    rb"\x89PNG": "image/png",
-    rb"\xff\xd8\xff": "image/jpeg",
-    rb"GIF8": "image/gif",
-    rb"RIFF....WEBP": "image/webp",
-    rb"RIFF....WAVE": "audio/wav",
-    rb"ID3|\xff[\xfb\xf3]": "audio/mpeg",
-    rb"OggS": "audio/ogg",
-    rb"fLaC": "audio/flac",
-}
+FRAME_ANNOTATION = re.compile(r"\b(DataFrame|LazyFrame|Table)\b")
+LIST_ANNOTATION = re.compile(r"(Optional\[)?(\w+\.)*(list|List|Sequence)\[")
+JSON_NAMES = {"true": True, "false": False, "null": None}
+PURE_NODES = (ast.Expression, ast.Constant, ast.Name, ast.List, ast.Tuple, ast.Set, ast.Dict, ast.Subscript, ast.Slice)
+PURE_NODES_AND_OPERATORS = (*PURE_NODES, ast.Attribute, ast.UnaryOp, ast.unaryop, ast.Load)
+
+
+class HasSideEffects(Exception):
+    """The expression calls or computes something, so only a call of the endpoint evaluates it."""
 
 
 def accepts_file(annotation: str) -> bool:
     return bool(FILE_ANNOTATION.search(annotation) or FRAME_ANNOTATION.search(annotation))
 
 
-def is_expression(text: str, annotation: str, scope: dict[str, Any]) -> bool:
-    """Return whether `parse_argument` would evaluate `text` in `scope`."""
+def parse_argument(text: str, annotation: str, scope: dict[str, Any], *, pure_only: bool = False) -> Any:
     stripped = text.strip()
-    if re.fullmatch(r"\$[^\W\d]\w*", stripped):
-        return True
-    root = re.match(r"[^\W\d]\w*", stripped)
-    if not (annotation and root and root[0] in scope) or annotation in TEXT_ANNOTATIONS:
-        return False
-    return not (_is_literal_choice(stripped, annotation) or (accepts_file(annotation) and os.path.isfile(stripped)))
-
-
-def parse_argument(text: str, annotation: str, scope: dict[str, Any]) -> Any:
-    """`$name` is a notebook variable. Otherwise a `str` parameter gets the text, a file
-    parameter the file at that path, and any other JSON, a Python literal, or an expression over notebook variables."""
-    stripped = text.strip()
-    if is_expression(text, annotation, scope):
-        return _evaluate_expression(stripped.removeprefix("$"), scope)
+    if re.match(r"""\$([^\W\d]|[\[({'"])""", stripped):
+        return _evaluate_expression(stripped[1:], scope, pure_only)
     if annotation in TEXT_ANNOTATIONS:
         return "" if stripped in ('""', "''") else text
-    if _is_literal_choice(stripped, annotation):
+    if "Literal[" in annotation and repr(stripped) in annotation:
         return stripped
-    for parse in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError):
-            return parse(stripped)
-    return Path(os.path.expanduser(stripped)) if accepts_file(annotation) and stripped else text
-
-
-def _is_literal_choice(text: str, annotation: str) -> bool:
-    return "Literal[" in annotation and repr(text) in annotation
-
-
-def _evaluate_expression(expression: str, scope: dict[str, Any]) -> Any:
+    if accepts_file(annotation) and os.path.isfile(path := os.path.expanduser(stripped)):
+        return Path(path)
     try:
-        return eval(expression, scope)
+        return _evaluate_expression(stripped, scope, pure_only)
+    except InvalidRequest as error:
+        if not isinstance(error.__cause__, NameError | SyntaxError):
+            raise
+        hint = "no file has that path" if accepts_file(annotation) else "for text, put it in quotes"
+        raise InvalidRequest(f"{error}; {hint}") from None
+
+
+def _evaluate_expression(expression: str, scope: dict[str, Any], pure_only: bool) -> Any:
+    try:
+        return json.loads(expression)  # whose escapes differ from Python's
+    except (ValueError, RecursionError):
+        pass
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            code = compile(tree := ast.parse(expression, mode="eval"), "<field>", "eval")
+        if not pure_only or all(isinstance(node, PURE_NODES_AND_OPERATORS) for node in ast.walk(tree)):
+            return eval(code, JSON_NAMES | scope)
     except Exception as error:
-        raise InvalidRequest(f"cannot evaluate {expression}: {type(error).__name__}: {error}") from None
+        raise InvalidRequest(f"{type(error).__name__}: {getattr(error, 'msg', error)}") from error
+    raise HasSideEffects
+
+
+def describe_argument(value: Any) -> str:
+    if isinstance(value, Path) and os.path.isfile(value):
+        return f"the file {value.name}, {format_size(value.stat().st_size)}"
+    if isinstance(shape := getattr(value, "shape", None), tuple) and shape:
+        return f"{type(value).__name__} of shape {tuple(shape)}"
+    if isinstance(value, list) and value and (isinstance(value[0], PurePath) or hasattr(value[0], "shape")):
+        return f"a list of {len(value)}, the first {describe_argument(value[0])}"
+    return f"{type(value).__name__} {reprlib.Repr(maxstring=60, maxother=60, maxlevel=2).repr(value)}"
 
 
 def format_argument(value: Any, annotation: str) -> str:
     """Return the text that `parse_argument` reads as `value`, or as its JSON form."""
     if isinstance(value, str) and annotation in TEXT_ANNOTATIONS:
-        return value or '""'
+        is_plain = value.isprintable() and value.strip()[:1] not in ("$", '"', "'")
+        return (value or '""') if is_plain else f"${value!r}"
     return to_json(value).decode()
-
-
-def render_result(result: Any) -> str:
-    if is_instance(result, "PIL.Image", "Image"):
-        result.convert("RGBA").save(buffer := io.BytesIO(), "PNG")
-        result = buffer.getvalue()
-    if isinstance(result, bytes) and len(result) <= MAX_MEDIA_BYTES:
-        for signature, media_type in MEDIA_SIGNATURES.items():
-            if re.match(signature, result, re.DOTALL):
-                return render("parts.media", media_type, base64.b64encode(result).decode())
-    if is_instance(result, "pandas", "DataFrame", "Series"):
-        frame = result.to_frame() if result.ndim == 1 else result
-        return render(
-            "parts.frame",
-            frame.to_html(max_rows=MAX_TABLE_ROWS, max_cols=MAX_TABLE_ROWS, border=0, show_dimensions=True),
-        )
-    text = pprint.pformat(result, compact=True, sort_dicts=False)
-    if len(text) > MAX_CHARACTERS:
-        half = MAX_CHARACTERS // 2
-        text = f"{text[:half]}\n... {len(text) - MAX_CHARACTERS:,} characters omitted ...\n{text[-half:]}"
-    return render("parts.text", text)

@@ -1,43 +1,27 @@
 """The buttons and the tabs of a deployment's panel."""
 
-import os
-import shlex
-import sys
+import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
 
-from cortexgrid_nb.calling.curl import KEY_VARIABLE, create_curl_command
 from cortexgrid_nb.client.deployment import Deployment
 from cortexgrid_nb.notebook.render import render
 from cortexgrid_nb.notebook.widgets.chat_box import ChatBox
+from cortexgrid_nb.notebook.widgets.elements import TailView, TextField
+from cortexgrid_nb.notebook.widgets.fields import parse_number_field
 from cortexgrid_nb.notebook.widgets.history_tabs import KeysTab, VersionsTab
-from cortexgrid_nb.notebook.widgets.panel import Panel, create_row, set_visible
+from cortexgrid_nb.notebook.widgets.panel import Action, Panel, create_row, set_visible
+from cortexgrid_nb.notebook.widgets.snippets import render_snippets
 from cortexgrid_nb.notebook.widgets.try_form import TryForm
 from cortexgrid_nb.protocol.openai import CHAT_PATH
 from cortexgrid_nb.protocol.schemas import ModelView
-from cortexgrid_nb.records import ServingPhase, redact_credentials
+from cortexgrid_nb.records import ServingPhase
 
-TAB_TITLES = ("Try it", "Logs", "Code", "Versions", "Keys")
-
-
-def format_key_command(deployment: Deployment) -> str:
-    """Return a shell line that sets the key's variable, so that the key itself is never displayed or saved."""
-    grid = deployment.grid
-    if grid.is_local:
-        settings = {"HOME": str(Path(grid.store.uri).parent)} if "CORTEXGRID_HOME" in os.environ else {}
-    else:
-        settings = {
-            "RAY_URL": grid.ray_url,
-            "SERVE_URL": grid.serve_url,
-            "MLFLOW_URI": grid.mlflow_uri,
-            "STORE": grid.store.uri,
-        }
-    words = [f"CORTEXGRID_{name}={shlex.quote(redact_credentials(value))}" for name, value in settings.items()]
-    words.append(shlex.join([str(Path(sys.executable).with_name("cortexgrid-nb")), "key", str(deployment.ref)]))
-    return f"{KEY_VARIABLE}=$({' '.join(words)})"
+TAB_TITLES = ("Try it", "Logs", "Requests", "Code", "Versions", "Keys")
+REFRESH_INTERVAL_S = 2
+MAX_REQUEST_ROWS = 100
 
 
 class DeploymentControls:
@@ -46,12 +30,16 @@ class DeploymentControls:
         self._model: ModelView | None = None
         self._shown_replica_count = 0
         self._loaded_keys: dict[Callable[[ModelView], None], object] = {}
-        self._logs, self._snippets = widgets.HTML(render("deployment.logs", "")), widgets.HTML()
-        self._try_form, self._chat = TryForm(panel, deployment), ChatBox(panel, deployment)
+        self._logs = TailView(value=render("deployment.logs", ""), pauses=True)
+        self._snippets, self._requests = widgets.HTML(), widgets.HTML()
+        self._requests.add_class("cg-scroll")
+        self._try_form, self._chat = TryForm(panel, deployment), ChatBox(deployment)
         self._versions, self._keys = VersionsTab(panel, deployment), KeysTab(panel, deployment)
         set_visible(self._chat.box, False)
         try_tab = widgets.VBox([self._chat.box, self._try_form.box])
-        self.tabs = widgets.Tab([try_tab, self._logs, self._snippets, self._versions.box, self._keys.box])
+        self.tabs = widgets.Tab(
+            [try_tab, self._logs, self._requests, self._snippets, self._versions.box, self._keys.box]
+        )
         for index, title in enumerate(TAB_TITLES):
             self.tabs.set_title(index, title)
         self.tabs.observe(lambda _: self._on_tab_change(), "selected_index")
@@ -76,19 +64,27 @@ class DeploymentControls:
             panel.create_button("Unpin", deployment.unpin),
         )
         self._rollback = panel.create_button("Roll back", deployment.rollback)
-        self._replica_count = widgets.BoundedIntText(1, min=1, max=999, layout={"width": "56px"})
-        scale = panel.create_button("Scale to", lambda: deployment.scale(self._replica_count.value))
+        self._replica_count = TextField(placeholder="replicas", layout={"width": "56px"})
+        scale = panel.create_form_button("Scale to", self._prepare_scale)
+        self._replica_count.on_submit = scale.click
         restart_question = f"Restart {deployment.ref}? Calls that are running will fail."
         restart = panel.create_confirmed_button("Restart", lambda: restart_question, deployment.restart)
         undeploy = panel.create_confirmed_button(
-            "Undeploy", lambda: f"Stop serving {deployment.ref}?", deployment.undeploy
+            "Undeploy",
+            lambda: f"Stop serving {deployment.ref}?",
+            deployment.undeploy,
+            {"Force, and end its calls": lambda: deployment.undeploy(force=True)},
         )
         buttons = (self._pause, self._resume, self._pin, self._unpin, self._rollback, scale)
         return create_row(*buttons, self._replica_count, restart, undeploy)
 
+    def _prepare_scale(self) -> Action:
+        count = parse_number_field("Replicas", "num_replicas", self._replica_count.value.strip())
+        return lambda: self._deployment.scale(count)
+
     def _on_tab_change(self) -> None:
         with self._panel.lock:
-            for load in (self._versions.load_contents, self._keys.load_contents):
+            for load in (self._versions.load_contents, self._keys.load_contents, self._load_requests):
                 self._loaded_keys.pop(load, None)
             if self._model:
                 self._render_tabs(self._model)
@@ -101,7 +97,7 @@ class DeploymentControls:
             set_visible(button, is_visible)
         self._rollback.description = f"Roll back to version {model.rollback_version}"
         if model.num_replicas != self._shown_replica_count:
-            self._replica_count.value = self._shown_replica_count = model.num_replicas
+            self._replica_count.value, self._shown_replica_count = str(model.num_replicas), model.num_replicas
 
     def _render_tabs(self, model: ModelView) -> None:
         """What needs a request is loaded off the poller's thread, and only while its tab is open."""
@@ -109,22 +105,17 @@ class DeploymentControls:
         if release is None:
             return
         self._load_if_changed(self._load_endpoints, model, release.bundle)
+        loaders = {"Versions": self._versions.load_contents, "Keys": self._keys.load_contents}
         if title == "Logs":
             self._load_if_changed(self._load_logs, model, model.log_count)
-        elif title in ("Versions", "Keys"):
-            self._load_if_changed(
-                (self._versions if title == "Versions" else self._keys).load_contents, model, release.id
-            )
+        elif load := (loaders | {"Requests": self._load_requests}).get(title):
+            # Keys, versions and stored requests change without a trace in the model's view.
+            self._load_if_changed(load, model, (release.id, model.failure, time.monotonic() // REFRESH_INTERVAL_S))
         set_visible(self._chat.box, CHAT_PATH in release.openai_paths)
-        arguments, endpoint = self._try_form.fill_example(), self._try_form.endpoint
+        self._try_form.fill_example()
         if title == "Code":
-            key_command = "" if release.public else format_key_command(self._deployment)
-            curl_command = endpoint and create_curl_command(
-                self._deployment.url, endpoint, arguments, public=release.public
-            )
-            self._snippets.value = render(
-                "deployment.snippets", self._deployment, endpoint, key_command, curl_command, release.openai_paths
-            )
+            arguments = self._try_form.get_snippet_arguments()
+            self._snippets.value = render_snippets(self._deployment, release, self._try_form.endpoint, *arguments)
 
     def _load_if_changed(self, load: Callable[[ModelView], None], model: ModelView, key: object) -> None:
         if self._loaded_keys.get(load) != key and self._panel.run_in_background(load, model):
@@ -139,3 +130,7 @@ class DeploymentControls:
 
     def _load_logs(self, _: ModelView) -> None:
         self._logs.value = render("deployment.logs", self._deployment.logs())
+
+    def _load_requests(self, model: ModelView) -> None:
+        records = self._panel.grid.history.list_last_requests(model.ref, MAX_REQUEST_ROWS)
+        self._requests.value = render("deployment.requests", records, MAX_REQUEST_ROWS)

@@ -3,6 +3,7 @@
 import contextlib
 from abc import abstractmethod
 from collections.abc import Callable
+from functools import partial
 
 import ipywidgets as widgets
 
@@ -13,12 +14,17 @@ from cortexgrid_nb.notebook.widgets.deployment_panel import DeploymentPanel
 from cortexgrid_nb.notebook.widgets.panel import Panel, close_widget, set_visible
 from cortexgrid_nb.protocol.schemas import GridView
 
+type StartRollout = Callable[[Callable[[Rollout], None]], None]
+"""Deploys, and gives the rollout to its argument first."""
+
 
 class Launcher(Panel):
     def __init__(self, grid: Grid) -> None:
         super().__init__(grid)
         self.view = grid.controller.get_view()
-        self.deploy_button = self.create_button("Deploy", self._deploy_model, style="primary")
+        self.deploy_button = self.create_form_button(
+            "Deploy", lambda: partial(self._deploy_model, self.prepare_rollout()), style="primary"
+        )
         self.cancel_button = self.create_button(
             "Cancel", lambda: self._rollout.cancelled.set() if self._rollout else None
         )
@@ -28,18 +34,19 @@ class Launcher(Panel):
         self._rollout: Rollout | None = None
 
     @abstractmethod
-    def start_rollout(self, watch: Callable[[Rollout], None]) -> None: ...
+    def prepare_rollout(self) -> StartRollout:
+        """Read the fields. What is typed later has no effect on this deploy."""
 
     def render_view(self, view: GridView) -> None:
         self.view = view
         if self.deployment_panel:
             self.deployment_panel.render_view(view)
 
-    def _deploy_model(self) -> None:
+    def _deploy_model(self, start_rollout: StartRollout) -> None:
         self._rollout = None
         try:
             with contextlib.suppress(KeyboardInterrupt):
-                self.start_rollout(self._watch_rollout)
+                start_rollout(self._watch_rollout)
         except CortexGridError:
             if self._rollout is None:  # otherwise the steps show it
                 raise

@@ -1,5 +1,6 @@
 """The base class of panels, and the frame that displays one in a cell's output."""
 
+import itertools
 import threading
 import time
 import uuid
@@ -21,6 +22,11 @@ MAX_OPEN_PANELS = 20
 CLOSE_DELAY_S = 1.0
 """The cell that is run again does not wait for the previous panel's widgets to close."""
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+STATE_DELAY_S = 1.0
+"""The poller shows a failed action's own effect up to this long after its error."""
+NOTICE_DURATION_S = 8.0
+
+type Action = Callable[[], object]
 
 
 class Panel(ABC):
@@ -36,6 +42,9 @@ class Panel(ABC):
         self._confirmation.add_class("cg-confirmation")
         self.message_box = widgets.VBox([self._confirmation, self.message_widget])
         self._running_actions: set[object] = set()
+        self._state: object = None
+        self._failed_action: object = None
+        self._message_time, self._is_error_shown = 0.0, False
         self.on_change: Callable[[], None] = lambda: None
         """Called after a change that did not come from the poller."""
 
@@ -46,14 +55,31 @@ class Panel(ABC):
     def render_snapshot(self) -> tuple[str, str]:
         """Return the panel as HTML and as text. Both depend only on the state, not on the time."""
 
+    def show_message(self, text: str, *, is_error: bool = False) -> None:
+        html = render("parts.text", text, True) if is_error else render("parts.note", text)
+        self.message_widget.value, self._message_time = html, time.monotonic()
+        self._is_error_shown = is_error
+
+    def follow_state(self, state: object) -> None:
+        """Remove the question and the message, if they were about an earlier `state`, or were only a notice."""
+        age_s, has_changed = time.monotonic() - self._message_time, state != self._state
+        self._state = state
+        if has_changed:
+            self._dismiss_confirmation()
+        if (has_changed and age_s > STATE_DELAY_S) or (not self._is_error_shown and age_s > NOTICE_DURATION_S):
+            self.message_widget.value = ""
+
     def run_in_background[*Ts](self, action: Callable[[*Ts], object], *arguments: *Ts) -> bool:
         """Run `action` on a thread, and show its error. Return False, starting nothing, if it is still running."""
 
         def run_action() -> None:
             try:
                 action(*arguments)
+                if self._failed_action == action and self._is_error_shown:
+                    self._failed_action, self.message_widget.value = None, ""
             except CortexGridError as error:
-                self.message_widget.value = render("parts.text", str(error), True)
+                self._failed_action = action
+                self.show_message(str(error), is_error=True)
             finally:
                 self._running_actions.discard(action)
                 self.on_change()
@@ -64,40 +90,53 @@ class Panel(ABC):
         threading.Thread(target=run_action, daemon=True).start()
         return True
 
-    def create_button(self, description: str, action: Callable[[], object], *, style: str = "") -> Any:
+    def create_button(self, description: str, action: Action, *, style: str = "") -> Any:
         """It is disabled while its action runs."""
+        return self.create_form_button(description, lambda: action, style=style)
+
+    def create_form_button(self, description: str, prepare: Callable[[], Action], *, style: str = "") -> Any:
+        """`prepare` reads the fields before any later keystroke is handled, and returns the action."""
         button = widgets.Button(description=description, button_style=style)
 
-        def run_action() -> None:
-            button.disabled = True
+        def run_action(action: Action) -> None:
             try:
                 action()
             finally:
                 button.disabled = False
 
         def on_click(_: object) -> None:
+            if button.disabled:
+                return
+            self.message_widget.value = ""
+            try:
+                action = prepare()
+            except CortexGridError as error:
+                self.show_message(str(error), is_error=True)
+                return
+            button.disabled = True
             self._dismiss_confirmation()
-            self.run_in_background(run_action)
+            self.run_in_background(lambda: run_action(action))
 
         button.on_click(on_click)
         return button
 
-    def create_confirmed_button(self, description: str, ask: Callable[[], str], action: Callable[[], object]) -> Any:
+    def create_confirmed_button(
+        self, description: str, ask: Callable[[], str], action: Action, alternatives: dict[str, Action] | None = None
+    ) -> Any:
         """The confirmation is another button in another row, so a double click cannot reach it."""
         button = widgets.Button(description=description)
 
         def show_confirmation(_: object) -> None:
             self._dismiss_confirmation()
-            question = ask()
+            question, self.message_widget.value = ask(), ""
 
-            def run_if_unchanged() -> None:
-                if ask() == question:
-                    action()
+            def create_choice(label: str, choice: Action) -> Any:
+                return self.create_button(label, lambda: ask() == question and choice(), style="danger")
 
-            confirm = self.create_button(f"Yes, {description.lower()}", run_if_unchanged, style="danger")
+            choices = {f"Yes, {description.lower()}": action} | (alternatives or {})
             self._confirmation.children = [
                 widgets.HTML(render("parts.question", question)),
-                confirm,
+                *itertools.starmap(create_choice, choices.items()),
                 self.create_button("No", lambda: None),
             ]
 
@@ -105,7 +144,7 @@ class Panel(ABC):
         return button
 
     def _dismiss_confirmation(self) -> None:
-        children, self._confirmation.children, self.message_widget.value = self._confirmation.children, [], ""
+        children, self._confirmation.children = self._confirmation.children, []
         for child in children:
             close_widget(child)
 
@@ -114,10 +153,6 @@ def call_later(delay_s: float, function: Callable[[], None]) -> None:
     timer = threading.Timer(delay_s, function)
     timer.daemon = True
     timer.start()
-
-
-def on_enter(text_field: Any, button: Any) -> None:
-    text_field.on_msg(lambda _, content, __: content.get("event") == "submit" and button.click())
 
 
 def create_row(*children: Any) -> Any:

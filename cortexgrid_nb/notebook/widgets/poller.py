@@ -23,22 +23,22 @@ class Outage:
 Listener = Callable[[GridView | None, Outage | None], None]
 
 _lock = threading.Lock()
-_listeners: dict[str, list[Listener]] = {}
+_listeners: dict[Grid, list[Listener]] = {}
 
 
 def add_listener(grid: Grid, listener: Listener) -> None:
     with _lock:
-        if grid.serve_url not in _listeners:
-            _listeners[grid.serve_url] = []
+        if grid not in _listeners:
+            _listeners[grid] = []
             threading.Thread(target=_poll_grid, args=(grid,), name="cortexgrid-poller", daemon=True).start()
-        if listener not in _listeners[grid.serve_url]:
-            _listeners[grid.serve_url].append(listener)
+        if listener not in _listeners[grid]:
+            _listeners[grid].append(listener)
 
 
 def remove_listener(grid: Grid, listener: Listener) -> None:
     with _lock:
-        if listener in _listeners.get(grid.serve_url, ()):
-            _listeners[grid.serve_url].remove(listener)
+        if listener in _listeners.get(grid, ()):
+            _listeners[grid].remove(listener)
 
 
 def _poll_grid(grid: Grid) -> None:
@@ -50,11 +50,12 @@ def _poll_grid(grid: Grid) -> None:
             )
             outage, responded_at = None, time.monotonic()
         except CortexGridError as error:
+            grid.follow_restart()
             outage = Outage(time.monotonic() - responded_at, str(error))
         with _lock:
-            listeners = _listeners[grid.serve_url].copy()
+            listeners = _listeners[grid].copy()
             if not listeners:
-                del _listeners[grid.serve_url]
+                del _listeners[grid]
                 return
         for listener in listeners:
             try:

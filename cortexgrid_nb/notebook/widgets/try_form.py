@@ -1,113 +1,37 @@
 """A form that calls a model's endpoints."""
 
+import asyncio
 import contextlib
-import io
-import json
-import re
-import threading
 import time
-from collections.abc import Iterator
-from pathlib import PurePath
+from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 import ipywidgets as widgets
-from IPython.core.getipython import get_ipython
 
 from cortexgrid_nb.bundle.manifest import Endpoint
-from cortexgrid_nb.calling.curl import FILE_ANNOTATION
 from cortexgrid_nb.calling.examples import find_example
 from cortexgrid_nb.client.deployment import Deployment
 from cortexgrid_nb.errors import CortexGridError
 from cortexgrid_nb.notebook.render import render
-from cortexgrid_nb.notebook.widgets.call_values import (
-    TEXT_ANNOTATIONS,
-    accepts_file,
-    format_argument,
-    is_expression,
-    parse_argument,
-    render_result,
-)
-from cortexgrid_nb.notebook.widgets.panel import Panel, close_widget, create_row, on_enter, set_visible
-from cortexgrid_nb.notebook.widgets.poller import RENDER_INTERVAL_S
+from cortexgrid_nb.notebook.widgets.argument_field import ArgumentField
+from cortexgrid_nb.notebook.widgets.call_results import render_result
+from cortexgrid_nb.notebook.widgets.cancellation import StoppableCall
+from cortexgrid_nb.notebook.widgets.panel import Action, Panel, close_widget, create_row, set_visible
 from cortexgrid_nb.protocol.codec import Upload
 
 MAX_STREAM_ITEMS = 100_000
-LIST_ANNOTATION = re.compile(r"(\w+\.)*(list|List|Sequence)\[")
-
-
-def _get_notebook_scope() -> dict[str, Any]:
-    shell: Any = get_ipython()
-    return shell.user_ns if shell else {}
-
-
-class _ArgumentField:
-    def __init__(self, name: str) -> None:
-        self.text = widgets.Text(description=name)
-        self.text.style.description_width = "initial"
-        self.upload = widgets.FileUpload(description="File")
-        self.upload.observe(lambda _: self._show_upload(), "value")
-        self.box = create_row(self.text, self.upload)
-        self.annotation, self.is_optional, self.example_text = "", False, ""
-
-    def set_parameter(self, annotation: str, is_optional: bool) -> None:
-        self.annotation, self.is_optional = annotation, is_optional
-        is_file = accepts_file(annotation)
-        hint = "a file's path" if is_file else annotation or "any value"
-        self.text.placeholder = f"{hint}, or $variable" + (" (optional)" if is_optional else "")
-        set_visible(self.upload, is_file)
-
-    @property
-    def is_omitted(self) -> bool:
-        return not self.text.value and (self.is_optional or self.annotation not in TEXT_ANNOTATIONS)
-
-    def parse_value(self) -> Any:
-        if self._has_upload:
-            file = io.BytesIO(self.upload.value[-1].content)
-            file.name = self.text.value
-            return self._wrap_file(file)
-        value = parse_argument(self.text.value, self.annotation, _get_notebook_scope())
-        return self._wrap_file(value) if isinstance(value, PurePath) else value
-
-    def parse_curl_value(self, example: dict[str, Any]) -> Any:
-        """Return a path or a JSON value. Raise KeyError if the field has neither.
-
-        An expression is not evaluated, since it may have side effects; `example` has its value at the last call.
-        """
-        text, name = self.text.value, self.text.description
-        if self._has_upload:
-            return PurePath(text)
-        if text and not is_expression(text, self.annotation, _get_notebook_scope()):
-            value = parse_argument(text, self.annotation, {})
-        elif text and not FILE_ANNOTATION.search(self.annotation):
-            value = example[name]
-        else:
-            raise KeyError(name)
-        try:
-            return value if isinstance(value, PurePath) else json.loads(format_argument(value, ""))
-        except (TypeError, ValueError):
-            raise KeyError(name) from None
-
-    @property
-    def _has_upload(self) -> bool:
-        return bool(self.upload.value) and self.text.value == self.upload.value[-1].name
-
-    def _wrap_file(self, file: object) -> object:
-        return [file] if LIST_ANNOTATION.match(self.annotation) else file
-
-    def _show_upload(self) -> None:
-        self.text.value = self.upload.value[-1].name if self.upload.value else ""
 
 
 class TryForm:
     def __init__(self, panel: Panel, deployment: Deployment) -> None:
         self._deployment = deployment
         self._endpoints: dict[str, Endpoint] = {}
-        self._fields: dict[str, _ArgumentField] = {}
-        self._stop_requested = threading.Event()
+        self._fields: dict[str, ArgumentField] = {}
+        self._call, self._has_error = StoppableCall(), False
         self._dropdown = widgets.Dropdown(layout={"width": "200px"})
         self._dropdown.observe(lambda _: self._on_endpoint_change(), "value")
-        self._call_button = panel.create_button("Call", self._call_endpoint, style="primary")
-        self._stop_button = panel.create_button("Stop", lambda: self._stop_requested.set())
+        self._call_button = panel.create_form_button("Call", self._prepare_call, style="primary")
+        self._stop_button = panel.create_button("Stop", lambda: self._call.stop())
         set_visible(self._stop_button, False)
         self._controls = create_row(self._dropdown, self._call_button, self._stop_button)
         self._field_box, self._result = widgets.VBox(), widgets.HTML()
@@ -119,6 +43,9 @@ class TryForm:
         return self._endpoints.get(self._dropdown.value)
 
     def set_endpoints(self, endpoints: tuple[Endpoint, ...]) -> None:
+        """Call this for each new version."""
+        if self._has_error:
+            self._result.value = ""
         if list(endpoints) != list(self._endpoints.values()):
             selected_name = self._dropdown.value
             self._endpoints = {endpoint.name: endpoint for endpoint in endpoints}
@@ -131,68 +58,82 @@ class TryForm:
         if not endpoints:
             self._result.value = render("parts.note", f"It has its own routes; see {self._deployment.url}/docs")
 
-    def fill_example(self) -> dict[str, Any]:
-        """Show this kernel's last call in the fields that the user has not edited. Return it as JSON values."""
+    def fill_example(self) -> None:
+        """Show this kernel's last call in the fields that the user has never edited."""
         example = find_example(str(self._deployment.ref), self.endpoint) if self.endpoint else {}
-        example = {name: value for name, value in example.items() if not isinstance(value, Upload)}
         for name, field in self._fields.items():
-            if (
-                name in example
-                and field.text.value == field.example_text
-                and not FILE_ANNOTATION.search(field.annotation)
-            ):
-                with contextlib.suppress(TypeError, ValueError):
-                    field.text.value = field.example_text = format_argument(example[name], field.annotation)
-        arguments = {}
+            if name in example and not isinstance(example[name], Upload):
+                field.show_example(example[name])
+
+    def get_snippet_arguments(self) -> tuple[dict[str, Any], list[str]]:
+        """Return the fields' values, and the names of those that are filled in but that a snippet cannot hold."""
+        arguments, unknown_names = {}, []
         for name, field in self._fields.items():
-            with contextlib.suppress(KeyError):
-                arguments[name] = field.parse_curl_value(example)
-        return arguments
+            try:
+                if field.text.value:
+                    arguments[name] = field.find_snippet_value()
+            except LookupError:
+                unknown_names.append(name)
+        return arguments, unknown_names
 
     def _on_endpoint_change(self) -> None:
         """A field keeps its text while a parameter of its name exists."""
-        self._stop_requested.set()
-        previous_fields, self._fields, self._result.value = self._fields, {}, ""
+        self._call.stop()
+        previous_fields, fields, self._result.value = dict(self._fields), {}, ""
         for name, kind, is_optional, annotation in self.endpoint.parameters if self.endpoint else ():
             if not kind.startswith("VAR_"):
-                if (field := previous_fields.pop(name, None)) is None:
-                    on_enter((field := _ArgumentField(name)).text, self._call_button)
+                fields[name] = field = previous_fields.pop(name, None) or ArgumentField(name)
+                field.text.on_submit = self._call_button.click
                 field.set_parameter(annotation, is_optional)
-                self._fields[name] = field
-        self._field_box.children = [field.box for field in self._fields.values()]
+        self._fields, self._field_box.children = fields, [field.box for field in fields.values()]
         for field in previous_fields.values():
             close_widget(field.box)
 
-    def _call_endpoint(self) -> None:
-        endpoint, started_at, items = self.endpoint, time.monotonic(), []
-        stop_requested = self._stop_requested = threading.Event()
-        self._result.value, html, note = render("parts.note", "Calling ..."), "", ""
+    def _prepare_call(self) -> Action:
+        values = {name: field.capture_value() for name, field in self._fields.items() if not field.is_omitted}
+        endpoint, self._call = self.endpoint, StoppableCall()
+        return lambda: self._call_endpoint(endpoint, values) if endpoint else None
+
+    def _call_endpoint(self, endpoint: Endpoint, values: dict[str, Callable[[], Any]]) -> None:
+        items: list[Any] = []
+        html, shown_count, is_stream, self._has_error = "", 0, False, False
 
         def show_result(content: str) -> None:
             if self.endpoint is endpoint:
                 self._result.value = content
 
+        def show_items() -> None:
+            nonlocal shown_count
+            if len(items) > shown_count:
+                shown_count = len(items)
+                show_result(render_result(items))
+
+        async def receive_result(arguments: dict[str, Any]) -> None:
+            nonlocal html, is_stream
+            result = await getattr(self._deployment.create_async_client(), endpoint.name)(**arguments)
+            if not (is_stream := isinstance(result, AsyncGenerator)):
+                html = render_result(result)
+                return
+            async with contextlib.aclosing(result):
+                async for item in result:
+                    items.append(item)
+                    if len(items) >= MAX_STREAM_ITEMS:
+                        return
+                    await asyncio.sleep(0)
+
+        show_result(render("parts.note", "Calling ..."))
+        set_visible(self._stop_button, True)
         try:
-            arguments = {name: field.parse_value() for name, field in self._fields.items() if not field.is_omitted}
-            result = getattr(self._deployment.client, self._dropdown.value)(**arguments)
-            if isinstance(result, Iterator):
-                set_visible(self._stop_button, True)
-                shown_at = 0.0
-                with contextlib.closing(result):  # type: ignore[type-var]
-                    for item in result:
-                        items.append(item)
-                        if stop_requested.is_set() or len(items) == MAX_STREAM_ITEMS:
-                            note = "stopped after "
-                            break
-                        if time.monotonic() > shown_at + RENDER_INTERVAL_S:
-                            show_result(render_result(items))
-                            shown_at = time.monotonic()
-                result, note = items, f"{note}{len(items):,} items, "
-            html = render_result(result) + render(
-                "parts.note", f"{note}{(time.monotonic() - started_at) * 1000:.0f} ms"
-            )
+            arguments, started_at = {name: evaluate() for name, evaluate in values.items()}, time.monotonic()
+            is_complete = self._call.run(receive_result(arguments), show_items) and len(items) < MAX_STREAM_ITEMS
+            note = ("" if is_complete else "stopped after ") + (f"{len(items):,} items, " if is_stream else "")
+            html = render_result(items) if is_stream else html
+            html += render("parts.note", f"{note}{(time.monotonic() - started_at) * 1000:.0f} ms")
         except (CortexGridError, AttributeError) as error:
-            html = (render_result(items) if items else "") + render("parts.text", str(error), True)
+            html, self._has_error = (
+                (render_result(items) if items else "") + render("parts.text", str(error), True),
+                True,
+            )
         finally:
             set_visible(self._stop_button, False)
             show_result(html)
