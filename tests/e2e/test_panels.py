@@ -207,7 +207,7 @@ def test_grid_panel_shows_preemption_and_recovers_from_outage(grid, nb, open_tab
     expect(row).to_contain_text("running")
     grid.deploy(cls, "second", num_gpus=2, wait=False)
     wait_until(lambda: first.phase == "paused")
-    expect(row).to_contain_text("paused for second/default/tester; idle")
+    expect(row).to_contain_text("paused for second/default; idle")
 
     expect(panel).to_contain_text("1 suspended")
     for index in range(14):
