@@ -52,7 +52,7 @@ def render_result(result: Any) -> str:
             parts.append((path, _render_part(value)))
         return _Label(f"<{type(value).__name__}{', below' if has_capacity else ''}>")
 
-    outline = pprint.pformat(extract_parts(result, ""), compact=True, sort_dicts=False)
+    outline = pprint.pformat(extract_parts(result, "result"), compact=True, sort_dicts=False)
     return _render_text(outline) + (render("parts.gallery", parts) if parts else "")
 
 

@@ -49,8 +49,9 @@ def parse_argument(text: str, annotation: str, scope: dict[str, Any], *, pure_on
     except InvalidRequest as error:
         if not isinstance(error.__cause__, NameError | SyntaxError):
             raise
-        hint = "no file has that path" if accepts_file(annotation) else "for text, put it in quotes"
-        raise InvalidRequest(f"{error}; {hint}") from None
+        if accepts_file(annotation):
+            raise InvalidRequest(f"no file has this path, and it is no expression ({error})") from None
+        raise InvalidRequest(f"{error}; for text, put it in quotes") from None
 
 
 def _evaluate_expression(expression: str, scope: dict[str, Any], pure_only: bool) -> Any:
