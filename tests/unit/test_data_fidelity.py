@@ -5,6 +5,7 @@ import base64
 import datetime
 import io
 import os
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from support.endpoints import serve_endpoints
 
 import cortexgrid_nb as cg
 from cortexgrid_nb.bundle.build import build_bundle
+from cortexgrid_nb.protocol import codec
 
 LARGE_ID = 1234567890123456789
 COLUMNS = {"age": [60, 30], "income": [1e4, 2.5], "id": [LARGE_ID, None], "name": ["é", None]}
@@ -231,3 +233,9 @@ def test_upload_to_a_path_is_not_held_in_memory(url, tmp_path, sender):
 def test_form_delimiter_across_two_chunks_is_found(url, tmp_path, size):
     (path := tmp_path / "file").write_bytes(data := os.urandom(size))
     assert post_form(f"{url}/return_file", path).content == data
+
+
+def test_polars_frame_arrives_as_pandas_where_polars_is_not_installed(monkeypatch):
+    body = codec.pack(FRAMES["polars"])
+    monkeypatch.setitem(sys.modules, "polars", None)
+    pd.testing.assert_frame_equal(codec.unpack(body), FRAMES["pandas"])

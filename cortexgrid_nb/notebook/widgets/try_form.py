@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import importlib
 import time
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
@@ -124,6 +125,7 @@ class TryForm:
         show_result(render("parts.note", "Calling ..."))
         set_visible(self._stop_button, True)
         try:
+            importlib.import_module("aiohttp")  # or the first call's time would include it
             arguments, started_at = {name: evaluate() for name, evaluate in values.items()}, time.monotonic()
             is_complete = self._call.run(receive_result(arguments), show_items) and len(items) < MAX_STREAM_ITEMS
             note = ("" if is_complete else "stopped after ") + (f"{len(items):,} items, " if is_stream else "")
