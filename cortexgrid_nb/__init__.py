@@ -55,11 +55,13 @@ if TYPE_CHECKING:
         vram_tiers,
         wait_for_model_serving,
     )
+    from cortexgrid_nb.engine.chat_engine import ChatEngine
 
 __all__ = [
     "IMPORTED",
     "AsyncClient",
     "BundleError",
+    "ChatEngine",
     "Client",
     "Conflict",
     "CortexGridError",
@@ -108,7 +110,8 @@ def __getattr__(name: str) -> Any:
     """The API loads on first use, so that importing the package for a decorator costs nothing."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module("cortexgrid_nb.api"), name)
+    module = "engine.chat_engine" if name == "ChatEngine" else "api"
+    return getattr(importlib.import_module(f"cortexgrid_nb.{module}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,0 +1,1 @@
+"""`cg.ChatEngine`: text generation on the continuous batching of transformers."""
