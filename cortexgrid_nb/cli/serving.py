@@ -20,7 +20,7 @@ from cortexgrid_nb.store.store import Store
 if TYPE_CHECKING:
     from cortexgrid_nb.client.grid import Grid
 
-DEPLOY_USAGE = "cortexgrid-nb deploy FILE.py:CLASS|models:/NAME/VERSION FAMILY[/SUFFIX[/RUN_NAME]] [options]"
+DEPLOY_USAGE = "cortexgrid-nb deploy FILE.py:CLASS|SOURCE FAMILY[/SUFFIX[/RUN_NAME]] [options]"
 NOTEBOOK_OPTIONS = ("--as", "--class", "--panel")
 
 
@@ -29,10 +29,10 @@ class UsageError(InvalidRequest):
 
 
 def deploy_model(options: argparse.Namespace) -> int:
-    """deploy a class from a file, or an MLflow model, with the options of the magic"""
+    """deploy a class from a file, or a Hugging Face or MLflow model, with the options of the magic"""
     from cortexgrid_nb.client.connection import get_last_grid
     from cortexgrid_nb.notebook.plain import ProgressPrinter
-    from cortexgrid_nb.registry.sources import is_mlflow_uri, parse_source
+    from cortexgrid_nb.registry.sources import HUB_SCHEME, is_mlflow_uri, parse_source
 
     words = options.extra_arguments
     if {"-h", "--help"} & set(words):
@@ -48,7 +48,8 @@ def deploy_model(options: argparse.Namespace) -> int:
         arguments = magic_options.parse_words(words[1:])
         if "weights" in arguments:
             parse_source(arguments["weights"])
-        model = words[0] if is_mlflow_uri(words[0]) else _import_class(words[0])
+        is_source = is_mlflow_uri(words[0]) or words[0].startswith(HUB_SCHEME) or Path(words[0]).expanduser().is_dir()
+        model = parse_source(words[0]) if is_source else _import_class(words[0])
     except InvalidRequest as error:
         raise UsageError(str(error)) from None
     wait = not arguments.pop("no_wait", False)
@@ -63,7 +64,9 @@ def _import_class(target: str) -> Any:
     filename, _, class_name = target.rpartition(":")
     path = Path(filename).expanduser().resolve()
     if path.suffix != ".py" or "." in path.stem or not class_name.isidentifier():
-        raise InvalidRequest(f"{target!r} is neither FILE.py:CLASS nor a models:/ or runs:/ URI")
+        raise InvalidRequest(
+            f"{target!r} is neither FILE.py:CLASS nor a model's directory or its hf://, models:/ or runs:/ URI"
+        )
     if not path.is_file():
         raise InvalidRequest(f"{filename} does not exist (looked for {path})")
     root, parts = path.parent, [] if path.stem == "__init__" else [path.stem]

@@ -1,17 +1,18 @@
 """A connected grid: the registry's calls, and those that serve."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import lru_cache, wraps
 from pathlib import Path
 from typing import Any, Concatenate, Literal
 
-from cortexgrid_nb.bundle.interface import check_class
 from cortexgrid_nb.bundle.manifest import Manifest
 from cortexgrid_nb.client.controller_client import ControllerClient
 from cortexgrid_nb.client.deployment import DEFAULT_TIMEOUT_S, Deployment, validate_replica_count
 from cortexgrid_nb.client.history import History, Since
 from cortexgrid_nb.client.rollout import Rollout
+from cortexgrid_nb.client.server_selection import select_server
 from cortexgrid_nb.client.serving_options import ServingOptions
 from cortexgrid_nb.errors import InvalidRequest, NotFound
 from cortexgrid_nb.placement.plan import list_names
@@ -32,7 +33,6 @@ from cortexgrid_nb.records import (
     get_current_user,
 )
 from cortexgrid_nb.registry.models import Config, PathLike, Registry, validate_config, validate_requirements
-from cortexgrid_nb.registry.sources import is_mlflow_uri, parse_source
 from cortexgrid_nb.registry.usage import measure_store_usage
 from cortexgrid_nb.runtime.node.disk import inspect_disk
 from cortexgrid_nb.store.keys import NamedKey, generate_key, hash_key, parse_model_patterns
@@ -103,11 +103,12 @@ class Grid:
 
     def deploy(
         self,
-        cls: type | str,
+        cls: Any,
         name: str,
         *,
         weights: PathLike | None = None,
-        vram_gb: float | Literal["auto"] = 0,
+        task: str | None = None,
+        vram_gb: float | Literal["auto"] | None = None,
         num_gpus: float = 0,
         ram_gb: float = 0,
         num_cpus: float = 0,
@@ -126,22 +127,14 @@ class Grid:
     ) -> Deployment:
         """Bundle, store, register and serve a class. This is what `%%cortexgrid_serve` calls.
 
-        In place of a class, `cls` may be the `models:/` or `runs:/` URI of an MLflow pyfunc model.
-        `weights` is a path, such a URI, or `hf://ORG/NAME`.
+        In place of a class, `cls` may be a Hugging Face model, as `hf://ORG/NAME`, a directory or an object, or the
+        `models:/` or `runs:/` URI of an MLflow model. `weights` is a path or such a URI.
+        `vram_gb` defaults to "auto" for a Hugging Face model on a grid with a GPU, and otherwise to 0.
         `watch` is given the `Rollout` before it starts, in place of the default display.
         """
-        if isinstance(cls, str):
-            if not is_mlflow_uri(cls) or weights is not None or config:
-                raise InvalidRequest(
-                    f"cls={cls!r} must be a class, or a models:/ or runs:/ URI without weights or config"
-                )
-            weights = cls
-        else:
-            check_class(cls)
         deployment = Deployment(self, ModelRef.parse(name))
-        requirements = ModelRequirements(num_gpus, ram_gb, 0 if vram_gb == "auto" else vram_gb, num_cpus)
+        requirements = ModelRequirements(num_gpus, ram_gb, 0 if vram_gb == "auto" else vram_gb or 0, num_cpus)
         settings = validate_config(config)
-        location = None if weights is None else parse_source(weights)
         options = ServingOptions(
             num_replicas=validate_replica_count(num_replicas),
             public=public,
@@ -153,9 +146,16 @@ class Grid:
             auto_vram=vram_gb == "auto",
             cors=normalize_origins(cors),
         )
-        rollout = Rollout(deployment, options, dry_run)
-        (watch or get_presenter().watch_rollout)(rollout)
-        rollout.deploy_class(None if isinstance(cls, str) else cls, location, requirements, settings, pip)
+        with select_server(cls, weights, task, settings) as server:
+            rollout = Rollout(deployment, options, dry_run)
+            if server.memory:
+                nodes = self.controller.get_view(only=()).snapshot.nodes
+                is_auto = vram_gb == "auto" or (vram_gb is None and not num_gpus)
+                rollout.estimated_vram_gb = server.memory.choose_vram_gb(nodes, requirements, is_auto=is_auto)
+                rollout.options = replace(options, auto_vram=bool(rollout.estimated_vram_gb))
+            (watch or get_presenter().watch_rollout)(rollout)
+            packages = server.merge_packages(pip)
+            rollout.deploy_class(server.cls, server.location, requirements, settings | server.config, packages)
         return deployment
 
     def deploy_model(

@@ -26,7 +26,7 @@ from cortexgrid_nb.placement.snapshot import CallNode
 from cortexgrid_nb.protocol.schemas import GridView, ModelView
 from cortexgrid_nb.records import ModelRef, ModelRequirements, ServingPhase, format_size, get_current_user
 from cortexgrid_nb.registry.runs import get_active_run_id
-from cortexgrid_nb.registry.sources import Source, download_source
+from cortexgrid_nb.registry.sources import Location, Source, download_source
 from cortexgrid_nb.registry.versions import Origin
 from cortexgrid_nb.runtime.environment import hash_variables, select_user_variables
 from cortexgrid_nb.store.documents import Release, Update, check_owner
@@ -71,6 +71,8 @@ class Rollout:
         """The grid's time of `view`."""
         self.release: Release | None = None
         """Set once the grid has accepted it."""
+        self.estimated_vram_gb = 0.0
+        """If set, `auto_vram` reserves this in place of an estimate from the sizes of the weights."""
         self.error = ""
         self.is_finished = self.was_cancelled = self.has_timed_out = self._is_too_late = False
         self.cancelled = threading.Event()
@@ -80,7 +82,7 @@ class Rollout:
     def deploy_class(
         self,
         cls: type | Bundle | None,
-        location: Path | str | None,
+        location: Location | None,
         requirements: ModelRequirements,
         config: dict[str, str],
         pip: Sequence[str],
@@ -153,16 +155,22 @@ class Rollout:
             self._serve_release(release)
 
     @contextlib.contextmanager
-    def _open_source(self, location: Path | str) -> Iterator[Source]:
+    def _open_source(self, location: Location) -> Iterator[Source]:
         if isinstance(location, Path):
             yield Source(location)
             return
         with contextlib.ExitStack() as stack:
             with self._run_step("Fetch") as step:
-                step.detail = location
+                step.detail = str(location)
+
+                def report_download(done_bytes: int, total_bytes: int) -> None:
+                    step.fraction = done_bytes / max(total_bytes, 1)
+                    step.detail = f"{location}: {format_size(done_bytes)} of {format_size(total_bytes)}"
+                    self._check_progress()
+
                 download_directory = self.deployment.grid.registry.cache.root / "downloads"
-                source = stack.enter_context(download_source(location, download_directory))
-                step.detail = str(source.uri)
+                source = stack.enter_context(download_source(location, download_directory, report_download))
+                step.detail = str(source.uri or location)
             yield source
 
     def _resolve_requirements(
@@ -171,6 +179,8 @@ class Rollout:
         """A bundle that holds CUDA tensors needs a GPU, whether or not the user has said so."""
         if manifest.cuda_bytes and not count_gpus(stated):
             self.options = replace(self.options, auto_vram=True)
+        if self.options.auto_vram and self.estimated_vram_gb:
+            return replace(stated, vram_gb=self.estimated_vram_gb)
         if self.options.auto_vram:
             paths = [] if path is None else path.rglob("*") if path.is_dir() else [path]
             file_sizes = {file.as_posix(): file.stat().st_size for file in paths if file.is_file()}

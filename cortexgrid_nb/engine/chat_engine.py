@@ -61,7 +61,7 @@ class ChatEngine:
     async def chat(self, messages: list[dict[str, Any]], **options: Any) -> AsyncGenerator[dict[str, Any]]:
         """Yield dicts of `content`, `reasoning_content`, `tool_calls` and `logprobs`, then `finish_reason` and `usage`.
 
-        `options` are the fields of an OpenAI chat request. With `prompt`, that text is continued in place of `messages`.
+        `options` are the fields of an OpenAI chat request. A `prompt` is continued in place of `messages`.
         """
         from cortexgrid_nb.engine.sampling import Sampler
 
@@ -123,7 +123,9 @@ class ChatEngine:
             return SerialBackend(model, self._eos_token_ids)
         cache_tokens = self._choose_cache_tokens()
         try:
-            return ContinuousBackend(model.get_base_model() if peft_config else model, self._eos_token_ids, cache_tokens)
+            return ContinuousBackend(
+                model.get_base_model() if peft_config else model, self._eos_token_ids, cache_tokens
+            )
         except (torch.OutOfMemoryError, MemoryError):
             raise
         except Exception as error:

@@ -84,6 +84,8 @@ def _pop_field(fields: dict[str, Any], name: str, expected_type: type) -> Any:
 def _parse_logit_bias(biases: dict[Any, Any], vocabulary_size: int) -> dict[int, float]:
     for token_id, bias in biases.items():
         if not (str(token_id).isdecimal() and len(str(token_id)) < 10 and int(token_id) < vocabulary_size):
-            raise InvalidField("logit_bias", f"`logit_bias` takes token ids below {vocabulary_size}, not {token_id!r:.20}")
+            raise InvalidField(
+                "logit_bias", f"`logit_bias` takes token ids below {vocabulary_size}, not {token_id!r:.20}"
+            )
         check_number("logit_bias", bias, -100, 100)
     return {int(token_id): bias for token_id, bias in biases.items()}

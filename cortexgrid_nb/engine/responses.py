@@ -18,7 +18,11 @@ def find_response_template(tokenizer: Any, config: Any) -> dict[str, Any] | None
 
     template: dict[str, Any] | None = get_response_template(tokenizer, config)
     chat_template = str(tokenizer.chat_template)
-    if template is None and "<|im_start|>" in chat_template and any(t in chat_template for t in ("<tool_call>", "<think>")):
+    if (
+        template is None
+        and "<|im_start|>" in chat_template
+        and any(t in chat_template for t in ("<tool_call>", "<think>"))
+    ):
         return get_response_template(tokenizer, types.SimpleNamespace(model_type="qwen3"))  # type: ignore[no-any-return]
     return template
 

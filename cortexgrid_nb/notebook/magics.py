@@ -19,6 +19,9 @@ from cortexgrid_nb.notebook.presenter import NotebookPresenter
 from cortexgrid_nb.presentation import get_presenter, set_presenter
 from cortexgrid_nb.records import ModelRef
 
+SOURCE_FLAGS = ("--weights",)
+"""With one of these, the line form needs no class."""
+
 
 def register_magics(shell: Any) -> None:
     set_presenter(NotebookPresenter())
@@ -73,16 +76,22 @@ def _serve_cell(shell: Any, line: str, cell: str | None) -> None:
     if options.has_help_flag(line):
         print(options.create_parser().format_help())
         return
-    if cell is None and "--class" not in line:
+    has_class = cell is not None or "--class" in line
+    if not has_class and not any(flag in line for flag in SOURCE_FLAGS):
         raise InvalidRequest(
-            f"{options.MAGIC} takes two % signs, must come before the cell's code, and needs a class below it"
+            f"{options.MAGIC} takes two % signs, must come before the cell's code, and needs a class below it. "
+            "To serve a model with no class, give --weights"
         )
     arguments, cell = options.parse_line(line, shell.user_ns), cell or ""
     if "weights" in arguments and not _may_create_path(cell, arguments["weights"]):
         parse_source(arguments["weights"])
     parse_requirements(arguments.get("pip", ()))
-    cls = _run_cell(shell, cell, arguments.pop("class_name", None))
-    check_class(cls)
+    if has_class:
+        check_class(cls := _run_cell(shell, cell, arguments.pop("class_name", None)))
+    elif arguments.get("panel"):
+        raise InvalidRequest("--panel needs a class; to see the placement first, use --dry-run")
+    else:
+        cls = arguments.pop("weights", None)
     grid, wait = get_last_grid(), not arguments.pop("no_wait", False)
     if arguments.pop("panel", False):
         get_presenter().show_deploy_panel(grid, cls, arguments)

@@ -81,6 +81,7 @@ OPTIONS = {
     "--weights": Option(
         "weights", "a path, or a models:/, runs:/ or hf:// URI, given to __init__ as `weights`", "PATH"
     ),
+    "--task": Option("task", "with no class, the Hugging Face task, if the files do not state it", "TASK"),
     "--vram-gb": Option("vram_gb", "GPU memory for one replica, in GiB, or `auto`", "N", _parse_vram),
     "--num-gpus": Option("num_gpus", "a fraction of one GPU, or a number of whole GPUs", "N", _parse_amount),
     "--ram-gb": Option("ram_gb", "memory for one replica, in GiB", "N", _parse_size),
@@ -110,7 +111,8 @@ def create_parser(excluded_flags: Collection[str] = ()) -> argparse.ArgumentPars
     parser = _Parser(
         MAGIC,
         f"{MAGIC} FAMILY[/SUFFIX[/RUN_NAME]] [options]",
-        "Run the cell, and serve its class. $name and {expression} expand in each argument.",
+        "Run the cell, and serve its class; with one % and no class, serve the model at --weights. "
+        "$name and {expression} expand in each argument.",
         add_help=False,
         argument_default=argparse.SUPPRESS,
     )

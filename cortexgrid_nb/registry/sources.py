@@ -4,8 +4,9 @@ import contextlib
 import hashlib
 import os
 import re
+import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,23 @@ class Source:
     """The MLflow run that logged the files."""
 
 
+@dataclass(frozen=True)
+class NestedLocation:
+    """The files of `outer`, with those of `inner` in `directory_name`."""
+
+    outer: Path | str
+    directory_name: str
+    inner: Path | str
+
+    def __str__(self) -> str:
+        return f"{self.inner} on {self.outer}"
+
+
+type Location = Path | str | NestedLocation
+type ReportBytes = Callable[[int, int], None]
+"""Receives the bytes that are done, and the total."""
+
+
 def is_mlflow_uri(value: object) -> bool:
     return isinstance(value, str) and value.startswith(MLFLOW_SCHEMES)
 
@@ -62,12 +80,25 @@ def _parse_hub_uri(uri: str) -> Any:
 
 
 @contextlib.contextmanager
-def download_source(location: str, download_directory: Path) -> Iterator[Source]:
-    """`location` is a URI that `parse_source` has accepted. The files exist until the block ends."""
-    download = _download_from_hub if location.startswith(HUB_SCHEME) else _download_from_mlflow
+def download_source(
+    location: Location, download_directory: Path, report_bytes: ReportBytes = lambda done, total: None
+) -> Iterator[Source]:
+    """A URI must be one that `parse_source` has accepted. The files exist until the block ends."""
+    if isinstance(location, Path):
+        yield Source(location)
+        return
     download_directory.mkdir(mode=0o700, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=download_directory) as temporary_directory:
-        yield download(location, Path(temporary_directory))
+    with tempfile.TemporaryDirectory(dir=download_directory) as name, contextlib.ExitStack() as stack:
+        directory = Path(name)
+        if isinstance(location, NestedLocation):
+            for part, target in ((location.outer, directory), (location.inner, directory / location.directory_name)):
+                source = stack.enter_context(download_source(part, download_directory, report_bytes))
+                shutil.copytree(source.path, target, copy_function=os.symlink, dirs_exist_ok=True)
+            yield Source(directory, source.uri)
+        elif location.startswith(HUB_SCHEME):
+            yield _download_from_hub(location, directory, report_bytes)
+        else:
+            yield _download_from_mlflow(location, directory)
 
 
 def _download_from_mlflow(uri: str, temporary_directory: Path) -> Source:
@@ -115,34 +146,72 @@ def _resolve_mlflow_uri(client: Any, uri: str) -> tuple[str, str | None, str]:
     return resolved_uri, version.run_id or None, f"{resolved_uri} {version.creation_timestamp} {version.source}"
 
 
-def _download_from_hub(uri: str, temporary_directory: Path) -> Source:
-    """Link to the files in the hub client's cache. Its snapshot directory may hold others, from other downloads."""
+def inspect_hub_model(uri: str) -> tuple[dict[str, int], str | None, Callable[[str], Path]]:
+    """Return the sizes of the files at `uri`, the model's task on the hub, and a function that downloads one file."""
     import huggingface_hub
-    from huggingface_hub import errors
+
+    parsed, info, sizes = _list_hub_files(uri)
+    prefix = f"{parsed.path_in_repo}/" if parsed.path_in_repo else ""
+
+    def download_file(name: str) -> Path:
+        with _translate_hub_errors(uri):
+            return Path(huggingface_hub.hf_hub_download(parsed.id, prefix + name, revision=info.sha))
+
+    return {name.removeprefix(prefix): size for name, size in sizes.items()}, info.pipeline_tag, download_file
+
+
+def _list_hub_files(uri: str) -> tuple[Any, Any, dict[str, int]]:
+    import huggingface_hub
 
     parsed = _parse_hub_uri(uri)
-    repository, inner_path = parsed.id, parsed.path_in_repo
+    with _translate_hub_errors(uri):
+        info = huggingface_hub.model_info(parsed.id, revision=parsed.revision, files_metadata=True)
+    sizes = {sibling.rfilename: sibling.size or 0 for sibling in info.siblings or ()}
+    if not (names := select_hub_files(list(sizes), parsed.path_in_repo)):
+        raise NotFound(f"the Hugging Face hub has no files at {uri}")
+    return parsed, info, {name: sizes[name] for name in names}
+
+
+def _download_from_hub(uri: str, temporary_directory: Path, report_bytes: ReportBytes) -> Source:
+    """Link to the files in the hub client's cache. Its snapshot directory may hold others, from other downloads."""
+    import huggingface_hub
+    from tqdm import tqdm
+
+    parsed, info, sizes = _list_hub_files(uri)
+    done_bytes = dict.fromkeys(sizes, 0)
+
+    def link_file(name: str) -> None:
+        class Progress(tqdm):  # type: ignore[misc]
+            def __init__(self, *args: Any, initial: int = 0, **kwargs: Any) -> None:
+                super().__init__(disable=True)
+                done_bytes[name] = initial
+
+            def update(self, n: float | None = 1) -> None:
+                done_bytes[name] = min(done_bytes[name] + int(n or 0), sizes[name])
+                report_bytes(sum(done_bytes.values()), sum(sizes.values()))
+
+        (link := join_stored_path(temporary_directory, name)).parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(huggingface_hub.hf_hub_download(parsed.id, name, revision=info.sha, tqdm_class=Progress))
+        done_bytes[name] = sizes[name]
+
+    with _translate_hub_errors(uri):
+        map_in_parallel(link_file, list(sizes))
+    resolved_uri = f"{HUB_SCHEME}{parsed.id}@{info.sha}/{parsed.path_in_repo}".rstrip("/")
+    return Source(temporary_directory / parsed.path_in_repo, resolved_uri)
+
+
+@contextlib.contextmanager
+def _translate_hub_errors(uri: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
     try:
-        info = huggingface_hub.model_info(repository, revision=parsed.revision)
-        names = select_hub_files([sibling.rfilename for sibling in info.siblings or ()], inner_path)
-        if not names:
-            raise NotFound(f"the Hugging Face hub has no files at {uri}")
-
-        def link_file(name: str) -> None:
-            (link := join_stored_path(temporary_directory, name)).parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(huggingface_hub.hf_hub_download(repository, name, revision=info.sha))
-
-        map_in_parallel(link_file, names)
+        yield
     except errors.GatedRepoError:
         raise ServiceError(f"{uri} is gated; request access on the hub, and set HF_TOKEN") from None
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
         raise NotFound(f"the Hugging Face hub has no {uri}; for a private model, set HF_TOKEN") from None
-    except NotFound:
-        raise
     except Exception as error:  # the hub's client also lets its HTTP library's exceptions through
         raise ServiceError(redact_credentials(f"Downloading {uri} failed: {error}")[:700]) from None
-    resolved_uri = f"{HUB_SCHEME}{repository}@{info.sha}/{inner_path}".rstrip("/")
-    return Source(temporary_directory / inner_path, resolved_uri)
 
 
 def select_hub_files(names: list[str], inner_path: str) -> list[str]:

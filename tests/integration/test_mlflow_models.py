@@ -155,7 +155,7 @@ def test_adapter_does_not_hide_the_model_beside_it():
 def test_hub_is_asked_for_the_named_revision(uri, expected, tmp_path, monkeypatch):
     requested = []
 
-    def get_model_info(repository, revision):
+    def get_model_info(repository, revision, files_metadata):
         requested.append((repository, revision))
         return types.SimpleNamespace(siblings=[])
 

@@ -41,7 +41,7 @@ def test_every_imported_distribution_is_declared():
                 names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
                 imported |= {name.partition(".")[0] for name in names}
     providers = importlib.metadata.packages_distributions()
-    optional = {"torch"}
+    optional = {Requirement(text).name.replace("-", "_") for text in project["optional-dependencies"]["torch"]}
     for module in imported - sys.stdlib_module_names - {"cortexgrid_nb"} - optional:
         assert declared & set(map(canonicalize_name, providers[module])), module
 

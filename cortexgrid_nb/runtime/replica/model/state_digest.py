@@ -46,6 +46,7 @@ IGNORED_ATTRIBUTES = {
 }
 # transformers installs these hooks when a call first asks for hidden states. They do nothing in other calls.
 IGNORED_HOOK_MODULE = "transformers.utils.output_capturing"
+CHAT_ENGINE_TYPE = "cortexgrid_nb.engine.chat_engine.ChatEngine"
 LRU_CACHE_TYPE: Any = type(functools.cache(len))
 
 
@@ -97,6 +98,8 @@ class StateHasher(pickle.Pickler):
         if issubclass(value_type, type | types.FunctionType) or value_type is LRU_CACHE_TYPE:
             return self._read_definition
         type_names = [f"{base.__module__}.{base.__qualname__}" for base in value_type.__mro__]
+        if CHAT_ENGINE_TYPE in type_names:  # its cache and its threads hold no results
+            return lambda engine: (engine.model, engine.tokenizer)
         if not TRANSPARENT_TYPES.isdisjoint(type_names):
             return gc.get_referents
         if not IDENTITY_TYPES.isdisjoint(type_names) or value_type.__module__.partition(".")[0] in IDENTITY_PACKAGES:

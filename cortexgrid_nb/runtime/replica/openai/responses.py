@@ -134,7 +134,10 @@ class ResponsesFormat:
         if key not in self._item_keys:
             self._item_keys.append(key)
             item = self._describe_item(choice, key, "in_progress")
-            item |= {"arguments": ""} if isinstance(key, int) else {"content": []}
+            if isinstance(key, int):
+                item["arguments"] = ""
+            else:
+                item["content"] = []
             self._add_event("output_item.added", output_index=len(self._item_keys) - 1, item=item)
             if isinstance(key, str):
                 self._add_event("content_part.added", **self._locate_item(key), part=_describe_part(key, ""))
