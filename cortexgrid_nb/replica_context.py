@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -16,6 +16,9 @@ class ReplicaContext(Protocol):
 
     def report_fault(self, message: str) -> None:
         """Have the replica replaced. Any thread may call this."""
+
+    def create_environment(self, requirements: Sequence[str]) -> Path:
+        """Return a virtual environment that has these packages, and none of the node's."""
 
     def load_model(self, family: str, suffix: str, run_name: str) -> Path: ...
 

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from typing import Any, overload
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, overload
 
 from cortexgrid_nb.errors import InvalidRequest
+from cortexgrid_nb.replica_context import get_replica_context
+
+if TYPE_CHECKING:
+    from cortexgrid_nb.child_server import ChildServer
 
 __all__ = [
     "batch",
@@ -19,6 +24,7 @@ __all__ = [
     "on_stop",
     "on_suspend",
     "rerank",
+    "start_server",
     "transcription",
 ]
 
@@ -112,6 +118,25 @@ def _mark_hook[F: Callable[..., Any]](method: F, kind: str) -> F:
         raise InvalidRequest(f"@cg.serve.{kind} takes a method that needs no argument but `self`") from None
     setattr(method, HOOK_MARK, (*getattr(method, HOOK_MARK, ()), kind))
     return method
+
+
+def start_server(
+    command: str | Sequence[object], *, health_path: str | None = None, timeout: float = 600, pip: Sequence[str] = ()
+) -> ChildServer:
+    """Start a program that serves HTTP on `{port}` of 127.0.0.1, and return once it is healthy. The result has `url`.
+
+    Without `health_path`, any response to `/health` below 500 will do. The replica is replaced if the program exits.
+    In a replica, `pip` gives the program a virtual environment of its own with these packages.
+    """
+    from cortexgrid_nb.child_server import ChildServer
+
+    variables = {}
+    if pip and (context := get_replica_context()):
+        root = context.create_environment([pip] if isinstance(pip, str) else pip)
+        variables = {"VIRTUAL_ENV": str(root), "PATH": f"{root}/bin:{os.environ.get('PATH', '')}", "PYTHONPATH": ""}
+    server = ChildServer(command, variables)
+    server.wait_until_healthy(health_path, timeout)
+    return server
 
 
 def concurrency[C: type](threads: int) -> Callable[[C], C]:

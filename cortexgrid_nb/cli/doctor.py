@@ -1,14 +1,16 @@
 """Checks each service that a grid needs, from here and from its nodes."""
 
+import itertools
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 from cortexgrid_nb.cli.cluster import describe_membership, describe_missing_grid
+from cortexgrid_nb.cli.findings import Finding
+from cortexgrid_nb.cli.gpu_check import check_gpus
 from cortexgrid_nb.client.bootstrap import check_ray
-from cortexgrid_nb.client.connection import find_existing_grid
+from cortexgrid_nb.client.connection import find_existing_grid, get_last_grid
 from cortexgrid_nb.client.grid import Grid
 from cortexgrid_nb.errors import CortexGridError
 from cortexgrid_nb.local.home import Home
@@ -18,15 +20,9 @@ from cortexgrid_nb.protocol.schemas import PROTOCOL, NodeCheck
 from cortexgrid_nb.records import ServingPhase, format_gib, redact_credentials
 
 
-@dataclass(frozen=True)
-class Finding:
-    status: Literal["ok", "note", "FAIL"]
-    subject: str
-    text: str
-
-
-def run_checks() -> Iterator[Finding]:
-    for finding in _check_services():
+def run_checks(with_gpu: bool = False) -> Iterator[Finding]:
+    """`with_gpu` starts the local grid if there is no grid."""
+    for finding in itertools.chain(_check_services(), check_gpus(get_last_grid()) if with_gpu else ()):
         yield replace(finding, text=redact_credentials(finding.text))
 
 

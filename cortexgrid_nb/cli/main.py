@@ -69,12 +69,12 @@ def stop_grid(_: argparse.Namespace) -> int:
     return 0
 
 
-def run_doctor(_: argparse.Namespace) -> int:
+def run_doctor(options: argparse.Namespace) -> int:
     """check each service, version and credential"""
     from cortexgrid_nb.cli.doctor import run_checks
 
     failed = False
-    for finding in run_checks():
+    for finding in run_checks(options.gpu):
         print(f"{finding.status:<5} {finding.subject}: {finding.text}", flush=True)
         failed |= finding.status == "FAIL"
     return int(failed)
@@ -128,6 +128,7 @@ def run_command(arguments: Sequence[str] | None, program: str) -> int:
     parsers["undeploy"].add_argument("--force", action="store_true", help="do not wait for requests in flight")
     parsers["undeploy"].add_argument("--timeout", type=float, default=300, metavar="SECONDS", help="default 300")
     parsers["undeploy"].add_argument("--missing-ok", action="store_true", help="succeed if it is not deployed")
+    parsers["doctor"].add_argument("--gpu", action="store_true", help="also deploy, suspend and resume a small model")
     parsers["status"].add_argument("--json", action="store_true", help="print one JSON object")
     parsers["gc"].add_argument(
         "--keep-last", type=int, metavar="N", help="first delete all but each model's newest N and served versions"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -23,6 +25,24 @@ def get_torch_cuda() -> Any:
 def get_torch_reserved_mib(device_index: int) -> int:
     cuda = get_torch_cuda()
     return int(cuda.memory_reserved(device_index) // MIB) if cuda else 0
+
+
+def get_allocator_mib(limit_mib: int) -> int:
+    return max(limit_mib - CONTEXT_MIB, limit_mib // 2)
+
+
+def limit_jax(fraction: float) -> None:
+    """JAX reads this when it starts, in this process or in a child. It refuses to see both of its names for it."""
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", f"{min(fraction, 1):.4f}")
+
+
+def limit_tensorflow(limits_mib: Sequence[int]) -> None:
+    """Call it before the model's code, since TensorFlow fixes its devices on first use."""
+    config = importlib.import_module("tensorflow").config
+    for device, limit_mib in zip(config.list_physical_devices("GPU"), limits_mib, strict=False):
+        configuration = config.LogicalDeviceConfiguration(memory_limit=get_allocator_mib(limit_mib))
+        config.set_logical_device_configuration(device, [configuration])
 
 
 class TorchMemoryLimit:
@@ -48,7 +68,7 @@ class TorchMemoryLimit:
             return
         self._applied_mib = limits_mib
         for index, limit_mib in enumerate(limits_mib[: cuda.device_count()]):
-            allocator_bytes = max(limit_mib - CONTEXT_MIB, limit_mib // 2) * MIB
+            allocator_bytes = get_allocator_mib(limit_mib) * MIB
             fraction = allocator_bytes / cuda.get_device_properties(index).total_memory
             cuda.set_per_process_memory_fraction(min(fraction, 1.0), index)
             if cuda.memory_reserved(index) > allocator_bytes:

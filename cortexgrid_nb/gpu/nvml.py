@@ -36,12 +36,15 @@ def _read_gpu(nvml: Any, index: int) -> GPU:
         try:
             memory = nvml.nvmlDeviceGetMemoryInfo(handle, version=nvml.nvmlMemory_v2)
             total_mib, used_mib = memory.total // MIB, memory.used // MIB
+            reserved_mib = total_mib - used_mib - memory.free // MIB
         except nvml.NVMLError_NotSupported:  # unified memory: the GPU uses the host's
             total_mib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // MIB
-            used_mib = sum(process_mib.values())
+            used_mib, reserved_mib = sum(process_mib.values()), 0
     except nvml.NVMLError as error:
         return GPU(uuid=uuid, name=name, total_mib=0, used_mib=0, error=f"NVML cannot read it: {error}")
-    return GPU(uuid=uuid, name=name, total_mib=total_mib, used_mib=used_mib, process_mib=process_mib)
+    return GPU(
+        uuid=uuid, name=name, total_mib=total_mib, used_mib=used_mib, reserved_mib=reserved_mib, process_mib=process_mib
+    )
 
 
 def _is_mig_parent(nvml: Any, handle: Any) -> bool:

@@ -1,13 +1,15 @@
 """Simulated GPUs, shared between processes through a directory.
 
 `DIRECTORY/UUID/total` holds a GPU's size in MiB, and `DIRECTORY/UUID/PID` what one process has allocated on it.
-A file `DIRECTORY/fail-checkpoint` or `DIRECTORY/fail-restore` makes the next such call fail.
+A file `DIRECTORY/fail-checkpoint` or `DIRECTORY/fail-restore` makes the next such call fail, and
+`DIRECTORY/poisoned-PID` stands for a fatal error of a kernel.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from .driver import GPU, GPUError
@@ -18,7 +20,7 @@ DIRECTORY_VARIABLE = "CORTEXGRID_SIMULATED_GPUS"
 class SimulatedDriver:
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         self._directory = Path(directory)
-        self._checkpointed_mib: dict[str, int] = {}
+        self._checkpointed_mib: dict[tuple[str, int], int] = {}
 
     def create_gpu(self, uuid: str, total_mib: int) -> None:
         (self._directory / uuid).mkdir(parents=True)
@@ -35,20 +37,31 @@ class SimulatedDriver:
     def list_gpus(self) -> list[GPU]:
         return [self._read_gpu(path.parent) for path in sorted(self._directory.glob("*/total"))]
 
-    def has_context(self) -> bool:
-        return any(self._directory.glob(f"*/{os.getpid()}"))
+    def list_visible_uuids(self, visible_devices: str) -> list[str]:
+        return []
 
-    def checkpoint_process(self) -> None:
+    def has_context(self, pid: int) -> bool:
+        return any(self._directory.glob(f"*/{pid}"))
+
+    def checkpoint_processes(self, pids: Sequence[int]) -> None:
         self._raise_injected_fault("checkpoint")
-        for path in self._directory.glob(f"*/{os.getpid()}"):
-            self._checkpointed_mib[path.parent.name] = int(path.read_text())
-            path.unlink()
+        for pid in pids:
+            for path in self._directory.glob(f"*/{pid}"):
+                self._checkpointed_mib[path.parent.name, pid] = int(path.read_text())
+                path.unlink()
 
-    def restore_process(self) -> None:
+    def restore_processes(self, pids: Sequence[int]) -> None:
         self._raise_injected_fault("restore")
-        for uuid, mib in self._checkpointed_mib.items():
-            self.allocate_memory(uuid, mib)
+        for (uuid, pid), mib in self._checkpointed_mib.items():
+            self._write_number(uuid, str(pid), mib)
         self._checkpointed_mib.clear()
+
+    def find_context_error(self) -> str:
+        return "simulated device-side assert" if (self._directory / f"poisoned-{os.getpid()}").exists() else ""
+
+    def allocate_test_memory(self, mib: int) -> Callable[[], bool]:
+        self.allocate_memory(uuid := os.environ["CUDA_VISIBLE_DEVICES"].split(",")[0], mib)
+        return lambda: self._read_gpu(self._directory / uuid).process_mib.get(os.getpid()) == mib
 
     def test_checkpoint(self, uuid: str) -> str:
         """There is no hardware that could lack support."""

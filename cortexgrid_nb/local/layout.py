@@ -13,8 +13,9 @@ from typing import Annotated
 from pydantic import Field
 
 from cortexgrid_nb.errors import InvalidRequest
+from cortexgrid_nb.gpu import driver
 from cortexgrid_nb.gpu.cuda import CudaDriver
-from cortexgrid_nb.gpu.driver import GPU, select_visible_gpus
+from cortexgrid_nb.gpu.driver import GPU
 from cortexgrid_nb.placement.selectors import VRAM
 from cortexgrid_nb.records import format_gib
 
@@ -53,7 +54,7 @@ def parse_simulated_nodes(simulate: Simulate) -> tuple[NodeSpec, ...]:
 def list_visible_gpus() -> list[GPU]:
     import pynvml
 
-    return select_visible_gpus(CudaDriver(pynvml).list_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return driver.list_visible_gpus(CudaDriver(pynvml), os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
 def detect_nodes() -> tuple[NodeSpec, ...]:

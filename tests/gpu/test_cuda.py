@@ -51,11 +51,11 @@ def test_self_test_fails_without_a_gpu():
 
 def test_memory_is_measured_only_once_cuda_has_started():
     run_in_new_process("""
-        assert (driver.has_context(), process.measure_memory()) == (False, [0])
+        assert (driver.has_context(os.getpid()), process.measure_memory()) == (False, [0])
         process.suspend(), process.resume()
-        assert not driver.has_context()
+        assert not driver.has_context(os.getpid())
         tensor = torch.ones(2**30, dtype=torch.uint8, device="cuda")
-        assert driver.has_context()
+        assert driver.has_context(os.getpid())
         assert 1024 < process.measure_memory()[0] < 2560
     """)
 
@@ -101,7 +101,7 @@ def test_torch_limit_applies_lazily_and_follows_changes():
     run_in_new_process("""
         limit = TorchMemoryLimit()
         limit.set_limit([2048])
-        assert not driver.has_context()
+        assert not driver.has_context(os.getpid())
         with pytest.raises(torch.OutOfMemoryError):
             torch.empty(3 * 2**30, dtype=torch.uint8, device="cuda")
         limit.set_limit([4096])
@@ -109,3 +109,34 @@ def test_torch_limit_applies_lazily_and_follows_changes():
         limit.set_limit([2048])
         assert process.measure_memory()[0] < 2048
     """)
+
+
+def test_child_process_is_measured_suspended_and_resumed(checkpoint_support):
+    run_in_new_process("""
+        import subprocess, sys
+        code = "import torch; t = torch.ones(2**30, dtype=torch.uint8, device='cuda'); print(flush=True); input()"
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        used_before_mib = get_gpu().used_mib
+        with subprocess.Popen([sys.executable, "-c", code + "; print(int(t.min()))"], **pipes) as child:
+            child.stdout.readline()
+            process = GPUProcess(driver, [uuid], lambda: [child.pid])
+            process.suspend()
+            assert get_gpu().used_mib <= used_before_mib + 16
+            process.resume()
+            assert child.communicate(b"\\n")[0] == b"1\\n"
+    """)
+
+
+def test_device_side_assert_is_found():
+    run_in_new_process("""
+        table = torch.nn.Embedding(10, 4).cuda()
+        assert driver.find_context_error() == ""
+        with pytest.raises(RuntimeError):
+            table(torch.tensor([99], device="cuda")).tolist()
+        assert "ASSERT" in driver.find_context_error()
+        os._exit(0)
+    """)
+
+
+def test_cuda_names_its_gpus_as_nvml_does():
+    assert DRIVER.list_visible_uuids("0")[0] in [gpu.uuid for gpu in GPUS]

@@ -3,6 +3,8 @@
 import importlib.util
 import os
 import pickle
+import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,13 +17,14 @@ from cortexgrid_nb.bundle.build import build_bundle
 from cortexgrid_nb.client.rollout import Rollout
 from cortexgrid_nb.client.serving_options import ServingOptions
 from cortexgrid_nb.client.vram_estimate import estimate_vram_gb, estimate_weight_bytes
-from cortexgrid_nb.gpu import suspension
+from cortexgrid_nb.gpu import limits, suspension
+from cortexgrid_nb.gpu.cuda import CudaDriver
 from cortexgrid_nb.gpu.driver import GPUError
 from cortexgrid_nb.gpu.simulated import SimulatedDriver
 from cortexgrid_nb.gpu.suspension import GPUProcess, InsufficientMemory
 from cortexgrid_nb.local import layout
 from cortexgrid_nb.local.environment import create_ray_environment
-from cortexgrid_nb.runtime.node import fork_server
+from cortexgrid_nb.runtime.node import fork_server, host_limits
 from cortexgrid_nb.runtime.replica.resources import choose_thread_count
 
 GIB = 2**30
@@ -36,7 +39,7 @@ def test_faulty_mig_and_unified_memory_gpus_do_not_break_detection(monkeypatch):
 
         return call
 
-    memory = SimpleNamespace(total=24_564 * 2**20, used=0)
+    memory = SimpleNamespace(total=24_564 * 2**20, used=0, free=23_900 * 2**20)
     functions = {
         "nvmlInit": lambda: None,
         "nvmlShutdown": lambda: None,
@@ -62,7 +65,9 @@ def test_faulty_mig_and_unified_memory_gpus_do_not_break_detection(monkeypatch):
         ("GPU-2",): host_mib,
         ("GPU-3",): 24_564,
     }
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,0")
+    assert layout.list_visible_gpus()[3].free_mib == 23_900
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    monkeypatch.setattr(CudaDriver, "list_visible_uuids", lambda self, text: {"0,1": ["GPU-3", "GPU-1"]}[text])
     assert [node.devices for node in layout.detect_nodes()] == [("GPU-3",)]
 
 
@@ -86,10 +91,61 @@ def test_resume_checks_free_memory_first(driver, tmp_path):
 
 
 def test_checkpoint_that_releases_nothing_is_an_error(driver, monkeypatch):
-    monkeypatch.setattr(driver, "checkpoint_process", lambda: None)
+    monkeypatch.setattr(driver, "checkpoint_processes", lambda pids: None)
     monkeypatch.setattr(suspension, "RELEASE_TIMEOUT_S", 0)
     with pytest.raises(GPUError, match="released 0 of 600 MiB"):
         GPUProcess(driver, ["GPU-a"]).suspend()
+
+
+@pytest.fixture
+def hidden_pids(driver, monkeypatch):
+    """As in a container, NVML lists no process."""
+    list_gpus = driver.list_gpus
+    monkeypatch.setattr(driver, "list_gpus", lambda: [replace(gpu, process_mib={}) for gpu in list_gpus()])
+
+
+def test_release_that_cannot_be_confirmed_is_an_error(driver, hidden_pids, monkeypatch):
+    monkeypatch.setattr(driver, "checkpoint_processes", lambda pids: None)
+    monkeypatch.setattr(suspension, "RELEASE_TIMEOUT_S", 0)
+    with pytest.raises(GPUError, match="released 0"):
+        GPUProcess(driver, ["GPU-a"]).suspend()
+
+
+def test_resume_of_unlisted_process_needs_what_it_released(driver, hidden_pids, tmp_path):
+    process = GPUProcess(driver, ["GPU-a"])
+    process.suspend()
+    (tmp_path / "GPU-a" / str(os.getppid())).write_text("500")
+    with pytest.raises(InsufficientMemory, match="needs 600 MiB"):
+        process.resume()
+
+
+@pytest.mark.parametrize(
+    ("cgroups", "files"),
+    [
+        ("0::/pod/container", {"pod/memory.max": "4096", "pod/container/memory.max": "max"}),
+        ("0::/", {"memory.max": "4096"}),
+        ("5:cpu:/a\n4:memory:/docker/a", {"memory/memory.limit_in_bytes": "4096"}),
+    ],
+)
+def test_memory_limit_is_that_of_the_cgroup(cgroups, files, tmp_path, monkeypatch):
+    for name, text in (files | {"own": cgroups}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(host_limits, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(host_limits, "OWN_CGROUPS", tmp_path / "own")
+    assert host_limits.read_memory_limit() == 4096
+
+
+def test_tensorflow_gets_a_limit_for_each_gpu(monkeypatch):
+    configured = {}
+    config = SimpleNamespace(
+        list_physical_devices=lambda kind: [f"{kind}:0", f"{kind}:1"],
+        LogicalDeviceConfiguration=lambda memory_limit: memory_limit,
+        set_logical_device_configuration=configured.__setitem__,
+    )
+    monkeypatch.setitem(sys.modules, "tensorflow", SimpleNamespace(config=config))
+    limits.limit_tensorflow([4096, 2048])
+    assert configured == {"GPU:0": [3584], "GPU:1": [1536]}
 
 
 @pytest.mark.parametrize(

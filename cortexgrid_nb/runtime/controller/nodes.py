@@ -73,7 +73,7 @@ class NodeTracker:
                 if replica.assignment
                 and gpu_id in replica.assignment.gpu_ids
                 and replica.holds_gpu
-                and replica.status.process.pid not in visible
+                and own_pids.isdisjoint(visible)
                 and replica.status.has_gpu_context
             )
             unattributed_mib = gpu.used_mib - sum(visible.values()) - unlisted_mib

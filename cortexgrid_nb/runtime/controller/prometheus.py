@@ -16,6 +16,8 @@ from cortexgrid_nb.runtime.controller.history import BUCKET_BOUNDS_MS, Histogram
 from cortexgrid_nb.runtime.controller.state import DeploymentState
 from cortexgrid_nb.store.keys import hash_key
 
+GPU_LABELS = ["node", "node_id", "gpu"]
+"""Two nodes on one host have one name."""
 SWAP_DIRECTIONS = {"in": ("started", "resumed"), "out": ("paused",)}
 
 
@@ -40,14 +42,14 @@ class _Collector:
 
     def collect(self) -> Iterator[Metric]:
         yield from self._collect_model_metrics()
-        used = GaugeMetricFamily("cortexgrid_gpu_memory_used_bytes", "Memory in use on a GPU.", labels=["node", "gpu"])
-        total = GaugeMetricFamily("cortexgrid_gpu_memory_total_bytes", "The size of a GPU.", labels=["node", "gpu"])
+        used = GaugeMetricFamily("cortexgrid_gpu_memory_used_bytes", "Memory in use on a GPU.", labels=GPU_LABELS)
+        total = GaugeMetricFamily("cortexgrid_gpu_memory_total_bytes", "The size of a GPU.", labels=GPU_LABELS)
         nodes = self.controller.nodes
         for node in nodes.nodes.values():
             for index in range(node.gpu_count):
-                total.add_metric([node.name, str(index)], node.gpu_memory_mib * MIB)
+                total.add_metric([node.name, node.id[:8], str(index)], node.gpu_memory_mib * MIB)
             for index, gpu in enumerate(nodes.reports[node.id].gpus if node.id in nodes.reports else ()):
-                used.add_metric([node.name, str(index)], gpu.used_mib * MIB)
+                used.add_metric([node.name, node.id[:8], str(index)], gpu.used_mib * MIB)
         yield from (used, total)
 
     def _collect_model_metrics(self) -> Iterator[Metric]:

@@ -16,8 +16,10 @@ from cortexgrid_nb.bundle.manifest import Manifest
 from cortexgrid_nb.errors import NotFound
 from cortexgrid_nb.protocol.schemas import NodeDisk
 from cortexgrid_nb.runtime.node.call_file import get_call_path
+from cortexgrid_nb.runtime.node.environments import remove_unused_environments
 from cortexgrid_nb.runtime.node.output_file import get_output_path
 from cortexgrid_nb.runtime.node.packages import get_overlay_path
+from cortexgrid_nb.runtime.node.process_tree import get_descendants_path
 from cortexgrid_nb.store.backend import open_atomic_file
 from cortexgrid_nb.store.cache import Cache, remove_tree
 from cortexgrid_nb.store.documents import read_deployment_records
@@ -72,7 +74,13 @@ def _trim_node(cache: str, store: Store) -> None:
         if psutil.pid_exists(pid):
             used_overlays.update(python_path)
         else:
-            for path in (*log_paths, get_output_path(cache, pid), get_call_path(cache, pid), index_path):
+            for path in (
+                *log_paths,
+                get_output_path(cache, pid),
+                get_call_path(cache, pid),
+                get_descendants_path(cache, pid),
+                index_path,
+            ):
                 with contextlib.suppress(OSError):
                     path.unlink()
     for directory in Path(cache, "scratch").glob("*"):
@@ -82,6 +90,7 @@ def _trim_node(cache: str, store: Store) -> None:
         with contextlib.suppress(Timeout), FileLock(Path(cache, "packages", "lock"), 0, 0o600):  # an install holds it
             for overlay in unused_overlays:
                 _remove_atomically(overlay)
+    remove_unused_environments(cache)
     for download in Path(cache, "downloads").glob("*"):
         with contextlib.suppress(OSError):
             if download.stat().st_mtime < time.time() - DOWNLOAD_IN_USE_S:
@@ -134,7 +143,7 @@ def _list_file_sizes(cache: str) -> dict[str, dict[tuple[int, int], int]]:
     ray_logs = [path for _, _, log_paths, _ in _read_replica_files(cache) for path in log_paths]
     return {
         "cached bundles and weights": get_sizes(list_files("blobs", "trees", "downloads")),
-        "installed packages": get_sizes(list_files("packages")),
+        "installed packages": get_sizes(list_files("packages", "environments")),
         "replicas' working directories": get_sizes(list_files("scratch")),
         "replica logs": get_sizes([*list_files("logs"), *ray_logs]),
     }

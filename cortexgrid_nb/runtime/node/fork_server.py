@@ -204,7 +204,7 @@ def run_server(listener: socket.socket) -> None:
                 os.execv(sys.executable, sys.orig_argv)
             fork_safe_modules = [name for name in request.get("preload", ()) if name.partition(".")[0] in FORK_SAFE]
             _import_modules(fork_safe_modules, modification_times)
-            if "argv" in request and not has_cuda_context() and os.fork() == 0:  # a child could not use CUDA
+            if "argv" in request and not has_cuda_context(os.getpid()) and os.fork() == 0:  # a child could not use CUDA
                 listener.close()
                 _become_worker(connection, descriptors, request["argv"], request["environ"])
         for descriptor in descriptors:

@@ -5,18 +5,25 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-import signal
 import time
 
 import psutil
 
 from cortexgrid_nb.errors import CortexGridError
-from cortexgrid_nb.gpu.driver import GPU, MIB, select_visible_gpus
+from cortexgrid_nb.gpu.driver import GPU, MIB, list_visible_gpus
 from cortexgrid_nb.protocol.schemas import NodeDisk
 from cortexgrid_nb.runtime.gpu_driver import create_driver
 from cortexgrid_nb.runtime.messages import NodeReport, ProcessId, Settings
 from cortexgrid_nb.runtime.node import disk as node_disk
+from cortexgrid_nb.runtime.node.host_limits import read_memory_limit
 from cortexgrid_nb.runtime.node.output_file import FinalOutput, read_final_output
+from cortexgrid_nb.runtime.node.process_tree import (
+    find_process,
+    get_descendants_path,
+    list_dead_replicas,
+    list_descendants,
+    read_marked_replica,
+)
 from cortexgrid_nb.store.cache import remove_tree
 from cortexgrid_nb.store.documents import CREDENTIAL_KEY
 from cortexgrid_nb.store.store import Store
@@ -28,49 +35,34 @@ CHECKPOINT_TEST_MIB = 1024
 """The free memory that the test process needs for its CUDA context."""
 
 
-def _find_process(process: ProcessId) -> psutil.Process | None:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        found = psutil.Process(process.pid)
-        # A zombie keeps its GPU memory until its last thread has exited.
-        is_alive = found.status() != psutil.STATUS_ZOMBIE or found.num_threads() > 1
-        if is_alive and process.is_same_start(found.create_time()):
-            return found
-    return None
-
-
-def _kill_process_group(process: ProcessId) -> None:
-    """A forked child keeps the replica's sockets open, so that neither Ray nor a caller would notice its death."""
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-
-
 class NodeMonitor:
     def __init__(self, gpu_count: int, settings: Settings) -> None:
         self._cache, self._store = settings.cache, Store(settings.store)
         self._driver, self._gpu_count = create_driver(), gpu_count
         self._visible_devices = os.environ.get("CUDA_VISIBLE_DEVICES")
         self._checkpoint_test: asyncio.Task[str] | None = None
-        self._has_reported = False
+        self._has_reported, self._ram_mib = False, read_memory_limit() // MIB
 
     async def watch_processes(self, replicas: list[ProcessId], timeout_s: float) -> NodeReport:
         deadline = time.monotonic() + timeout_s
-        while not (exited := {process for process in replicas if not _find_process(process)}):
+        while not (exited := {process for process in replicas if not find_process(process)}):
             if not self._has_reported or time.monotonic() > deadline:
                 break
             await asyncio.sleep(EXIT_POLL_INTERVAL_S)
-        for process in exited:
-            if not psutil.pid_exists(process.pid) or psutil.Process(process.pid).status() == psutil.STATUS_ZOMBIE:
-                _kill_process_group(process)
-            await self._remove_working_directory(process)
+        # A replica can also die while no monitor runs.
+        for process in exited if self._has_reported else exited | await asyncio.to_thread(list_dead_replicas):
+            await self._end_tree(process)
         self._has_reported = True
-        all_gpus = await asyncio.to_thread(self._driver.list_gpus) if self._gpu_count else []
-        gpus = select_visible_gpus(all_gpus, self._visible_devices)[: self._gpu_count]
+        gpus = (
+            await asyncio.to_thread(list_visible_gpus, self._driver, self._visible_devices) if self._gpu_count else []
+        )
+        gpus = gpus[: self._gpu_count]
         names, replica_pids, roots = {}, set(), {os.getpid(), *(process.pid for process in replicas)}
         for pid in {pid for gpu in gpus for pid in gpu.process_mib}:
             with contextlib.suppress(psutil.Error):
                 found = psutil.Process(pid)
                 names[pid] = found.name()
-                if roots & {pid, *(parent.pid for parent in found.parents())}:
+                if roots & {pid, *(parent.pid for parent in found.parents())} or read_marked_replica(found) in replicas:
                     replica_pids.add(pid)
         return NodeReport(
             gpu_uuids=tuple(gpu.uuid for gpu in gpus) or self._list_undetected_gpus(),
@@ -79,18 +71,12 @@ class NodeMonitor:
             replica_pids=frozenset(replica_pids),
             exited=frozenset(exited),
             final_output=await self._read_final_output(exited),
-            total_ram_mib=psutil.virtual_memory().total // MIB,
+            total_ram_mib=self._ram_mib,
             checkpoint_error=self._get_checkpoint_error(gpus),
         )
 
     async def kill_process(self, process: ProcessId) -> FinalOutput | None:
-        if found := _find_process(process):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                found.kill()
-            _kill_process_group(process)
-        while _find_process(process):
-            await asyncio.sleep(KILL_POLL_INTERVAL_S)
-        await self._remove_working_directory(process)
+        await self._end_tree(process)
         return (await self._read_final_output({process})).get(process)
 
     async def inspect_disk(self, trim: bool) -> NodeDisk:
@@ -103,8 +89,18 @@ class NodeMonitor:
             return str(error)
         return ""
 
-    async def _remove_working_directory(self, process: ProcessId) -> None:
-        await asyncio.to_thread(remove_tree, node_disk.get_working_directory(self._cache, process.pid))
+    async def _end_tree(self, root: ProcessId) -> None:
+        """Return once `root` and its descendants have exited. A forked one holds its sockets, and any may hold a GPU."""
+        while processes := await asyncio.to_thread(list_descendants, root, self._cache) | set(
+            filter(find_process, [root])
+        ):
+            for process in filter(None, map(find_process, processes)):
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            while any(map(find_process, processes)):
+                await asyncio.sleep(KILL_POLL_INTERVAL_S)
+        get_descendants_path(self._cache, root.pid).unlink(missing_ok=True)
+        await asyncio.to_thread(remove_tree, node_disk.get_working_directory(self._cache, root.pid))
 
     async def _read_final_output(self, exited: set[ProcessId]) -> dict[ProcessId, FinalOutput]:
         """It reads the secrets from the store, whose outage must not delay the report of an exit."""

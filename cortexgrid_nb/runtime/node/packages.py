@@ -146,6 +146,14 @@ def _create_overlay(overlay: Path, requirements: Sequence[Requirement]) -> None:
     partial_overlay.rename(overlay)
 
 
+def create_virtual_environment(path: Path, specs: Sequence[str], cache: str) -> None:
+    flags, environment = get_uv_settings()
+    uv = _find_uv(Path(cache, "packages"))
+    _check_uv_result(_run_command([uv, "venv", "--clear", "--python", sys.executable, str(path)], environment))
+    options = ["--python", str(path / "bin" / "python"), "--color", "never", "--compile-bytecode", *flags]
+    _check_uv_result(_run_command([uv, "pip", "install", *options, "--", *specs], environment))
+
+
 def _resolve_specs(command: list[str], specs: list[str], loose_names: set[str], environment: dict[str, str]) -> str:
     """Return uv's plan. A pin that only records the kernel's version gives way to one that the model needs."""
     result = _run_command([*command, *specs], environment)

@@ -13,6 +13,7 @@ from cortexgrid_nb.gpu.suspension import InsufficientMemory
 from cortexgrid_nb.replica_context import set_replica_context
 from cortexgrid_nb.runtime.environment import replace_user_variables, set_mlflow_defaults
 from cortexgrid_nb.runtime.messages import ErrorKind, ReplicaError, ReplicaSpec, ReplicaTargetState, Settings
+from cortexgrid_nb.runtime.node.process_tree import OwnDescendants
 from cortexgrid_nb.runtime.replica import output, resources
 from cortexgrid_nb.runtime.replica.http.server import ReplicaServer
 from cortexgrid_nb.runtime.replica.lifecycle import OperationFailed
@@ -50,13 +51,14 @@ class ModelOperations:
         spec: ReplicaSpec,
         settings: Settings,
         server: ReplicaServer,
+        descendants: OwnDescendants,
         report_step: Callable[[str], None],
         report_fault: Callable[[ReplicaError], None],
     ) -> None:
         self.gpus: resources.ReplicaGPUs | None = None
         self._spec, self._settings, self._server = spec, settings, server
         self._report_step, self._report_fault = report_step, report_fault
-        self._is_suspended = False
+        self._descendants, self._is_suspended = descendants, False
 
     async def load_release(self, release: Release, target: ReplicaTargetState) -> None:
         assignment, variables = self._spec.assignment, target.environment
@@ -64,20 +66,30 @@ class ModelOperations:
             if variables is not None:
                 replace_user_variables(variables)
             set_mlflow_defaults(release.mlflow_uri)
-            self.gpus = gpus = resources.ReplicaGPUs(target.gpu_uuids, assignment.vram_mib)
-            gpus.limits_mib, output.describe_cause = target.memory_limits_mib, gpus.describe_limit
+            limits_mib = target.memory_limits_mib
+            self.gpus = gpus = resources.ReplicaGPUs(
+                target.gpu_uuids, assignment.vram_mib, limits_mib, self._descendants
+            )
+            output.describe_cause = gpus.describe_limit
             thread_count = resources.choose_thread_count(assignment.cpus, (variables or {}).get("OMP_NUM_THREADS"))
             context = ModelContext(self._spec, release, self._settings, self._report_step, self._report_fault)
             set_replica_context(context)
             runner = ModelRunner(context)
             await gpus.refresh()
-            await runner.start(lambda: resources.limit_threads(thread_count))
+            await runner.start(lambda: resources.limit_threads(thread_count), gpus.set_initial_limits)
             await gpus.refresh()
+            await asyncio.to_thread(self._descendants.list_pids, 0)
         self._server.runner = runner
 
     async def switch_release(self, release: Release) -> None:
         with _translate_errors(release.id):
             await self._runner.switch(release)
+
+    async def check_context(self) -> None:
+        """After a device-side assert, for example, every CUDA call of the process fails."""
+        if self.gpus and (cause := await self.gpus.find_context_error()):
+            self._report_fault(ReplicaError(ErrorKind.NEEDS_RESTART, f"its CUDA context is unusable: {cause}"))
+            await asyncio.sleep(0)  # the fault is handled before the caller has its response
 
     async def wait_for_calls(self) -> None:
         while self._server.requests or threads.running_calls:

@@ -5,17 +5,15 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+import math
 import os
 import time
-
-import psutil
 
 from cortexgrid_nb.records import MIB
 from cortexgrid_nb.runtime.backend import SystemClock
 from cortexgrid_nb.runtime.http_server import serve_http, start_event_loop
 from cortexgrid_nb.runtime.messages import (
     ErrorKind,
-    ProcessId,
     ReplicaError,
     ReplicaMode,
     ReplicaSpec,
@@ -25,6 +23,7 @@ from cortexgrid_nb.runtime.messages import (
     Settings,
 )
 from cortexgrid_nb.runtime.node.disk import enter_working_directory
+from cortexgrid_nb.runtime.node.process_tree import MAX_LISTING_AGE_S, OwnDescendants
 from cortexgrid_nb.runtime.ports import create_listener, format_address
 from cortexgrid_nb.runtime.ray_adapter.controller_link import ActorLink
 from cortexgrid_nb.runtime.replica.capture import OutputCapture
@@ -40,14 +39,17 @@ from cortexgrid_nb.runtime.replica.watchdog import Watchdog
 
 class ReplicaProcess:
     def __init__(self, spec: ReplicaSpec, settings: Settings, node_ip: str) -> None:
-        self._spec, self._settings, self._process = spec, settings, psutil.Process()
+        self._spec, self._settings, self._descendants = spec, settings, OwnDescendants(settings.cache)
         self._loop, self._started_at = asyncio.get_running_loop(), time.monotonic()
         host = "127.0.0.1" if node_ip == settings.head_ip else node_ip
         self._listener = create_listener((host, 0))
         self._address = format_address(host, port := self._listener.getsockname()[1])
         self._channel = ControlChannel(ActorLink(), SystemClock(), self._create_status, self._receive_target)
         self._server = ReplicaServer(spec.ref, self._channel.report_activity, self._channel.report_now)
-        self._operations = ModelOperations(spec, settings, self._server, self._report_step, self._report_fault)
+        self._operations = ModelOperations(
+            spec, settings, self._server, self._descendants, self._report_step, self._report_fault
+        )
+        self._server.after_failure = self._operations.check_context
         self._lifecycle = ReplicaLifecycle(self._operations, self._apply_state)
         self._watchdog = Watchdog(self._server, port, lambda: self._lifecycle.machine, self._report_fault)
         self._long_calls, self._capture = LongCallDetector(), OutputCapture()
@@ -92,7 +94,8 @@ class ReplicaProcess:
 
     def _measure_suspended_size(self, state: ReplicaState) -> int:
         """The driver's copy of the GPU memory may or may not be part of a suspended process's resident size."""
-        rss_mib, gpus = self._process.memory_info().rss // MIB, self._operations.gpus
+        max_age_s = MAX_LISTING_AGE_S if state in (ReplicaState.LOADING, ReplicaState.READY) else math.inf
+        rss_mib, gpus = self._descendants.measure_resident_bytes(max_age_s) // MIB, self._operations.gpus
         if state is ReplicaState.READY:
             self._running_rss_mib = rss_mib
         return max(rss_mib, self._running_rss_mib + (gpus.total_mib if gpus else 0))
@@ -106,9 +109,9 @@ class ReplicaProcess:
         if gpus:
             gpus.refresh_soon()
         status = ReplicaStatus(
-            id=f"{self._spec.id}-{self._process.pid}",
+            id=f"{self._spec.id}-{os.getpid()}",
             spec=self._spec,
-            process=ProcessId(self._process.pid, self._process.create_time()),
+            process=self._descendants.root,
             address=self._address,
             sequence=next(self._sequence),
             state=state,

@@ -6,15 +6,16 @@ import asyncio
 import contextlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from cortexgrid_nb.gpu.driver import GPUError
-from cortexgrid_nb.gpu.limits import NO_PREALLOCATION, TorchMemoryLimit
+from cortexgrid_nb.gpu.limits import NO_PREALLOCATION, TorchMemoryLimit, get_allocator_mib, limit_jax, limit_tensorflow
 from cortexgrid_nb.gpu.suspension import GPUProcess, InsufficientMemory
 from cortexgrid_nb.placement.snapshot import WHOLE
 from cortexgrid_nb.records import format_gib
 from cortexgrid_nb.runtime.gpu_driver import create_driver
+from cortexgrid_nb.runtime.node.process_tree import OwnDescendants
 
 GPU_OPERATION_TIMEOUT_S, GPU_OPERATION_TIMEOUT_S_PER_GIB = 30, 5
 MAX_DEFAULT_THREADS = 8
@@ -50,21 +51,43 @@ def is_out_of_memory(error: BaseException) -> bool:
 class ReplicaGPUs:
     """Driver calls run one at a time on a thread of their own, because any of them can block for ever."""
 
-    def __init__(self, uuids: tuple[str, ...], reserved_mib: int) -> None:
+    def __init__(
+        self, uuids: tuple[str, ...], reserved_mib: int, limits_mib: tuple[int, ...], descendants: OwnDescendants
+    ) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(uuids)
         for name, value in NO_PREALLOCATION.items():
             os.environ.setdefault(name, value)
-        self.has_context = False
         self.total_mib = self.vram_mib = 0
-        """The most that the process holds on any of its GPUs; while it is suspended, what it held."""
+        """The most that the process tree holds on any of its GPUs; while it is suspended, what it held."""
         self.peak_mib: int | None = None
-        self.limits_mib: tuple[int, ...] = ()
+        self.limits_mib, self._descendants = limits_mib, descendants
         self._uuids, self._reserved_mib = uuids, reserved_mib
         self._driver = create_driver()
-        self._process, self._limit = GPUProcess(self._driver, uuids), TorchMemoryLimit()
+        self._process, self._limit = GPUProcess(self._driver, uuids, descendants.list_pids), TorchMemoryLimit()
         self._executor = ThreadPoolExecutor(1, "gpu")
         self._refresh: Future[None] | None = None
         self._is_suspended = False
+
+    @property
+    def has_context(self) -> bool:
+        return self._process.has_context
+
+    def set_initial_limits(self, imports: Collection[str]) -> None:
+        """Unlike torch's, the limits of JAX and TensorFlow cannot change later."""
+        gpus = (
+            [gpu for gpu in self._driver.list_gpus() if gpu.uuid in self._uuids and gpu.total_mib]
+            if self._uuids
+            else []
+        )
+        if gpus and self.limits_mib:
+            limit_jax(get_allocator_mib(min(self.limits_mib)) / gpus[0].total_mib)
+            if any(name.partition(".")[0] == "tensorflow" for name in imports):
+                limit_tensorflow(self.limits_mib)
+
+    async def find_context_error(self) -> str:
+        if not self._uuids or self._is_suspended or not self._driver.has_context(os.getpid()):
+            return ""
+        return await asyncio.wrap_future(self._executor.submit(self._driver.find_context_error))
 
     def refresh_soon(self) -> None:
         """Apply the limits and measure the memory, without waiting for either."""
@@ -72,12 +95,17 @@ class ReplicaGPUs:
             self._refresh = self._executor.submit(self._apply_and_measure)
 
     async def refresh(self) -> None:
-        await self._run_operation(self._apply_and_measure)
+        def list_and_measure() -> None:
+            self._descendants.list_pids(max_age_s=0)
+            self._apply_and_measure()
+
+        await self._run_operation(list_and_measure)
 
     async def suspend(self) -> None:
         """Raises GPUError."""
 
         def measure_and_suspend() -> None:
+            self._descendants.list_pids(max_age_s=0)
             self._apply_and_measure()
             self._is_suspended = True
             self._process.suspend()
@@ -100,10 +128,10 @@ class ReplicaGPUs:
 
     def _apply_and_measure(self) -> None:
         if not self._is_suspended:
-            self._limit.set_limit(self.limits_mib)
             held_mib = self._process.measure_memory()
-            self.has_context, self.vram_mib = self._driver.has_context(), max(held_mib)
-            self.total_mib = sum(held_mib)
+            pairs = zip(self.limits_mib, self._process.descendant_mib, strict=False)
+            self._limit.set_limit([max(limit_mib - child_mib, 1) for limit_mib, child_mib in pairs])
+            self.vram_mib, self.total_mib = max(held_mib), sum(held_mib)
             self.peak_mib = max(self.total_mib, self.peak_mib or 0) or None
 
     async def _run_operation(self, operation: Callable[[], None]) -> None:
@@ -115,6 +143,5 @@ class ReplicaGPUs:
         except InsufficientMemory:
             raise
         except Exception as error:
-            self.has_context = self._driver.has_context()
             cause = f"the GPU driver did not respond in {timeout_s:.0f} s" if isinstance(error, TimeoutError) else error
             raise GPUError(str(cause)) from error

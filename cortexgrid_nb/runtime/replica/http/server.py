@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -32,6 +32,7 @@ class ReplicaServer:
         self.metrics, self.call_file = ReplicaMetrics(), CallFile()
         self.requests: dict[RequestTrace, None] = {}
         """Those that the model is serving, oldest first."""
+        self.after_failure: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)
         self._has_reported_start = False
         self._ref, self._route, self._prefix = ref, ref.route, f"{ref.route}/"
         self._report_activity, self._report_now = report_activity, report_now
@@ -81,10 +82,14 @@ class ReplicaServer:
                 raise HTTPError(503, f"{MAX_QUEUED_REQUESTS} requests are already waiting for this replica")
             if not (is_get and await serve_model_list(scope, request.send, self._ref, release)):
                 await self.serve_request(runner, request, release.request_timeout)
+                if "failed" in scope:
+                    await self.after_failure()
         except CallNotStarted:
             await _return_to_router(scope, send)
             return
         except HTTPError as error:
+            if error.status == 500:
+                await self.after_failure()
             await asgi.send_error(scope, request.send, error)
         except ClientDisconnect:
             pass

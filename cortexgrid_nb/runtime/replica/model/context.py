@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from cortexgrid_nb.records import ModelRef, format_size
+from cortexgrid_nb.records import ModelRef, format_size, redact_credentials
 from cortexgrid_nb.runtime.messages import ErrorKind, ReplicaError, ReplicaSpec, Settings
+from cortexgrid_nb.runtime.node.environments import acquire_environment
 from cortexgrid_nb.runtime.replica import output
 from cortexgrid_nb.store.cache import Cache
 from cortexgrid_nb.store.documents import Release
@@ -45,6 +46,10 @@ class ModelContext:
 
     def report_fault(self, message: str) -> None:
         self._report_fault(ReplicaError(ErrorKind.CRASH, message))
+
+    def create_environment(self, requirements: Sequence[str]) -> Path:
+        self.report_step(f"installing {redact_credentials(', '.join(requirements))}")
+        return acquire_environment(self.settings.cache, requirements)
 
     def load_model(self, family: str, suffix: str, run_name: str) -> Path:
         def report_download(done: int, total: int) -> None:

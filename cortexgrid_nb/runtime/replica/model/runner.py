@@ -69,12 +69,16 @@ class ModelRunner:
         self._active_request_count = 0
         self._has_unchecked_requests = False
 
-    async def start(self, initialize_thread: Callable[[], None] = lambda: None) -> None:
-        """`initialize_thread` runs on each model thread before any of the model's code."""
+    async def start(
+        self,
+        initialize_thread: Callable[[], None] = lambda: None,
+        prepare_imports: Callable[[list[str]], None] = lambda _: None,
+    ) -> None:
+        """`initialize_thread` runs on each model thread before any of the model's code, and `prepare_imports` once."""
         started_at = time.monotonic()
         allow_signal_registration()
         await self.threads.submit(initialize_thread)
-        await self.threads.submit(self._create_instance)
+        await self.threads.submit(lambda: self._create_instance(prepare_imports))
 
         def initialize_extra_thread() -> None:
             initialize_thread()
@@ -136,7 +140,7 @@ class ModelRunner:
             results.append(await result if inspect.isawaitable(result) else result)
         return results
 
-    def _create_instance(self) -> None:
+    def _create_instance(self, prepare_imports: Callable[[list[str]], None]) -> None:
         ref, release, cache = self._ref, self.release, self._context.cache
         manifest = cache.read_document(release.bundle, Manifest)
         if packages.find_unsatisfied(manifest.requirements):
@@ -154,6 +158,7 @@ class ModelRunner:
             self._report_step("fetching the weights")
             arguments["weights"] = self._context.load_model(ref.family, ref.suffix, ref.run_name)
         self._report_step("loading the bundle")
+        prepare_imports(manifest.imports)
         apply_settings(manifest.library_settings)
         if logging.lastResort:  # the loggers' own levels decide what is printed, as under the notebook's handler
             logging.lastResort.setLevel(logging.NOTSET)
