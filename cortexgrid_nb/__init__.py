@@ -19,6 +19,8 @@ from cortexgrid_nb.errors import (
 )
 from cortexgrid_nb.records import (
     IMPORTED,
+    JobPhase,
+    JobStatus,
     ModelRequirements,
     RegistryPhase,
     ReplicaPlacement,
@@ -26,6 +28,7 @@ from cortexgrid_nb.records import (
     ServingPhase,
     ServingStatus,
 )
+from cortexgrid_nb.replica_context import report_progress
 
 if TYPE_CHECKING:
     from cortexgrid_nb.api import (
@@ -33,7 +36,9 @@ if TYPE_CHECKING:
         Client,
         Deployment,
         Grid,
+        Job,
         PlacementPreview,
+        Reservation,
         connect,
         delete_model,
         delete_models_for_run,
@@ -69,6 +74,9 @@ __all__ = [
     "DoesNotFit",
     "Grid",
     "InvalidRequest",
+    "Job",
+    "JobPhase",
+    "JobStatus",
     "ModelDeployFailed",
     "ModelError",
     "ModelRequirements",
@@ -76,6 +84,7 @@ __all__ = [
     "PlacementPreview",
     "RegistryPhase",
     "ReplicaPlacement",
+    "Reservation",
     "SavedModel",
     "ServiceError",
     "ServingPhase",
@@ -95,6 +104,7 @@ __all__ = [
     "model_registry_status",
     "model_replica_placements",
     "model_serving_status",
+    "report_progress",
     "save_model",
     "serve",
     "set_model_config",

@@ -7,10 +7,12 @@ from typing import Concatenate
 
 from cortexgrid_nb.calling.clients import AsyncClient as AsyncClient
 from cortexgrid_nb.calling.clients import Client as Client
+from cortexgrid_nb.calling.jobs import Job as Job
 from cortexgrid_nb.client.connection import connect as connect
 from cortexgrid_nb.client.connection import get_last_grid
 from cortexgrid_nb.client.deployment import Deployment as Deployment
 from cortexgrid_nb.client.grid import Grid as Grid
+from cortexgrid_nb.client.reservation import Reservation as Reservation
 from cortexgrid_nb.errors import InvalidRequest
 from cortexgrid_nb.notebook.presenter import NotebookPresenter
 from cortexgrid_nb.placement.preview import PlacementPreview as PlacementPreview

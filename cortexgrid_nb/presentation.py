@@ -35,6 +35,9 @@ class Presenter:
         """Display a `Grid`, a `Deployment` or a `SavedModel`."""
         print(repr(value))
 
+    def show_job(self, job: Any) -> None:
+        print(job.status())
+
     def show_deploy_panel(self, grid: Any, cls: type | None = None, options: dict[str, Any] | None = None) -> None:
         """Display the deploy form."""
 

@@ -10,7 +10,7 @@ import os
 import re
 import unicodedata
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from enum import StrEnum
 from typing import Any
 
@@ -19,6 +19,9 @@ from cortexgrid_nb.presentation import get_presenter
 
 IMPORTED = "imported"
 DEFAULT_SUFFIX = "default"
+UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+DURATION_PART = r"(\d+(?:\.\d+)?)(?!\d) *(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?|$) *"
+type Duration = float | timedelta | str
 ROUTE_ROOT = "/r"
 MIB = 2**20
 MAX_NAME_LENGTH = 64
@@ -77,6 +80,20 @@ def format_size(size_bytes: float) -> str:
 
 def format_gib(mib: float) -> str:
     return f"{round(mib / 1024, 2):g} GiB"
+
+
+def parse_duration(name: str, value: Duration) -> float:
+    """Return seconds, more than 0. Text is like `90s`, `30m`, `4h`, `7d` or `1h30m`."""
+    seconds: object = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(value, str) and re.fullmatch(f"(?:{DURATION_PART})+", text := value.strip().lower()):
+        seconds = sum(float(number) * UNIT_SECONDS[unit[:1]] for number, unit in re.findall(DURATION_PART, text))
+    if isinstance(seconds, bool) or not (isinstance(seconds, int | float) and 0 < seconds < 1e10):
+        raise InvalidRequest(f"{name} must be seconds, a timedelta or text such as 90s, 30m, 4h or 7d, not {value!r}")
+    return float(seconds)
+
+
+def to_datetime(unix_time: float) -> datetime:
+    return datetime.fromtimestamp(unix_time, UTC)
 
 
 def format_duration(seconds: float) -> str:
@@ -146,6 +163,21 @@ class ModelRequirements(Displayed):
         units = {"vram_gb": "GiB VRAM", "num_gpus": "GPU", "ram_gb": "GiB RAM", "num_cpus": "CPU"}
         parts = [f"{getattr(self, name):g} {unit}" for name, unit in units.items() if getattr(self, name)]
         return ", ".join(parts) or "no requirements"
+
+
+class JobPhase(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def is_final(self) -> bool:
+        return self not in (JobPhase.QUEUED, JobPhase.RUNNING)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
 
 
 class RegistryPhase(StrEnum):
@@ -248,6 +280,42 @@ class EventRecord:
     model: str
     kind: str
     text: str
+    user: str = ""
+    """Who caused it: a user, a key's name, or `(grid)`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobStatus(Displayed):
+    """`completed` and `total` are what a running job last gave `cg.report_progress`."""
+
+    id: str
+    model: str
+    endpoint: str
+    version: int
+    caller: str
+    phase: JobPhase
+    completed: float | None
+    total: float | None
+    submitted_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+    error: str
+
+    def __str__(self) -> str:
+        progress = (
+            "" if self.completed is None else f", {self.completed:g}" + (f" of {self.total:g}" if self.total else "")
+        )
+        error = f": {self.error}" if self.phase is JobPhase.FAILED else ""
+        return f"job {self.id} ({self.model}{self.endpoint}): {self.phase}{progress}{error}"
+
+
+@dataclass(frozen=True)
+class UsageRecord:
+    model: str
+    owner: str
+    gpu_gib_hours: float
+    request_count: int
+    token_count: int
 
 
 @dataclass(frozen=True)

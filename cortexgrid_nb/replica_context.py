@@ -10,6 +10,7 @@ from typing import Protocol
 class ReplicaContext(Protocol):
     reserved_vram_mib: int
     """What the model has reserved on each of its GPUs; 0 if it states no amount or has no GPU."""
+    report_progress: Callable[[float, float | None], None]
 
     def add_hook(self, kind: str, callback: Callable[[], object]) -> None:
         """Call `callback` with the class's own hooks of `kind`: on_stop, on_suspend, on_resume or health_check."""
@@ -36,6 +37,12 @@ _context: ReplicaContext | None = None
 def get_replica_context() -> ReplicaContext | None:
     """Return None outside a replica."""
     return _context
+
+
+def report_progress(completed: float, total: float | None = None) -> None:
+    """In a job, set the progress that its status shows; raise Conflict if it was cancelled. Elsewhere, do nothing."""
+    if _context:
+        _context.report_progress(float(completed), None if total is None else float(total))
 
 
 def set_replica_context(context: ReplicaContext | None) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 from cortexgrid_nb.calling.call_body import encode_streamed_call
 from cortexgrid_nb.calling.examples import record_example
 from cortexgrid_nb.calling.exchange import Exchange, Target
+from cortexgrid_nb.calling.jobs import Job
 from cortexgrid_nb.calling.mapping import DEFAULT_CONCURRENCY, MapPlan, run_async_map, run_map
 from cortexgrid_nb.calling.transports import SyncTransport, send_async
 from cortexgrid_nb.calling.url_target import create_url_target
@@ -60,6 +61,11 @@ class _Method:
     def _create_exchange(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exchange:
         return Exchange(self._client._target, self.__name__, encode_streamed_call(self.__name__, args, kwargs))
 
+    def _create_job_exchange(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exchange:
+        exchange = self._create_exchange(args, kwargs)
+        exchange.is_job = True
+        return exchange
+
     def __cortexgrid_reference__(self) -> Reference | None:
         reference = self._client.__cortexgrid_reference__()
         return reference and reference._replace(method=self.__name__)
@@ -74,6 +80,11 @@ class SyncMethod(_Method):
         if isinstance(exchange.body, bytes):
             record_example(exchange.target.name, self.__name__, exchange.body)
         return result
+
+    def submit(self, /, *args: Any, **kwargs: Any) -> Job:
+        """Store the call, and return its `Job`. It runs even if this process exits."""
+        response = self._client._transport.send(exchange := self._create_job_exchange(args, kwargs))
+        return Job.from_response(response, exchange.target.address)
 
     def map(
         self,
@@ -96,6 +107,11 @@ class SyncMethod(_Method):
 class AsyncMethod(_Method):
     def __call__(self, /, *args: Any, **kwargs: Any) -> AsyncCall:
         return AsyncCall(send_async(self._create_exchange(args, kwargs)))
+
+    async def submit(self, /, *args: Any, **kwargs: Any) -> Job:
+        """The same as the synchronous client's `submit`. The methods of the `Job` block."""
+        response = await send_async(exchange := self._create_job_exchange(args, kwargs))
+        return Job.from_response(response, exchange.target.address)
 
     def map(
         self,

@@ -69,6 +69,7 @@ class Exchange:
     ) -> None:
         self.target, self.method, self.body = target, method, body
         self.needs_new_address = target.address is None
+        self.is_job = False
         self.map_size = 1
         """How many calls the method takes in one request, according to its response."""
         self._media_type = codec.FILES_MEDIA_TYPE if isinstance(body, StreamedBody) else media_type
@@ -80,6 +81,7 @@ class Exchange:
         url, key = self.target.get_address(refresh=self.needs_new_address)
         self.needs_new_address = False
         headers = {"Content-Type": self._media_type, "Content-Length": str(len(self.body))}
+        headers |= {"Prefer": "respond-async"} if self.is_job else {}
         return f"{url}/{self.method}", headers | ({"Authorization": f"Bearer {key}"} if key else {})
 
     def get_remaining_s(self) -> float | None:
@@ -102,6 +104,8 @@ class Exchange:
     def decode_response(self, status: int, headers: Mapping[str, str], body: bytes) -> Any:
         media_type = headers.get("content-type", "")
         self.map_size = int(headers.get(MAP_SIZE_HEADER, 1))
+        if status == 202 and self.is_job:
+            return json.loads(body)
         if status == 200 and media_type == codec.MEDIA_TYPE:
             return codec.unpack(body)
         if status == 200 and media_type == codec.MAP_MEDIA_TYPE:

@@ -1,11 +1,13 @@
 """The commands that make this machine part of a lab's cluster."""
 
 import argparse
+import contextlib
 import os
 import shlex
 
+from cortexgrid_nb.errors import NotFound, ServiceError, StoreError
 from cortexgrid_nb.local import cluster, control
-from cortexgrid_nb.local.home import Home
+from cortexgrid_nb.local.home import Home, Run
 from cortexgrid_nb.local.layout import describe_nodes
 
 STORE_VARIABLES = ("AWS_ENDPOINT_URL",)
@@ -32,6 +34,22 @@ def join_cluster(options: argparse.Namespace) -> int:
     cluster.join_cluster(options.address, options.simulate, print)
     print(describe_membership())
     return 0
+
+
+def prepare_stop(home: Home, run: Run, *, force: bool, timeout: float) -> None:
+    """Raise Conflict for a running job. Drain a node, or save the history. A grid that does not respond just stops."""
+    from cortexgrid_nb.client.deployment import Deadline
+    from cortexgrid_nb.client.maintenance import drain_node
+
+    with contextlib.suppress(ServiceError, NotFound, StoreError):
+        if run.member and not force:
+            deadline = Deadline(timeout)
+            for node_id in run.member.node_ids:
+                drain_node(control.create_controller_client(home, run), node_id, deadline, force=False, until_exit=True)
+        elif not run.member:
+            (controller := control.create_controller_client(home, run)).save_history()
+            if not force:
+                controller.check_no_running_jobs("stopping the grid")
 
 
 def describe_membership() -> str:

@@ -1,7 +1,6 @@
 """The `cortexgrid-nb` command. `%cortexgrid ARGS` runs the same commands."""
 
 import argparse
-import contextlib
 import os
 import shutil
 import subprocess
@@ -10,7 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from cortexgrid_nb.cli import cluster, serving
+from cortexgrid_nb.cli import cluster, serving, sharing
 from cortexgrid_nb.errors import CortexGridError, InvalidRequest, WaitTimeout
 from cortexgrid_nb.local import control
 from cortexgrid_nb.local.home import Home
@@ -53,13 +52,12 @@ def start_grid(options: argparse.Namespace) -> int:
     return 0
 
 
-def stop_grid(_: argparse.Namespace) -> int:
+def stop_grid(options: argparse.Namespace) -> int:
     """stop the local grid, or this machine's part of a cluster; the models are kept"""
     messages = []
     for home in (Home(), control.find_cluster_home(Home())):
-        if (run := control.find_active_run(home)) and not run.member:
-            with contextlib.suppress(CortexGridError):
-                control.create_controller_client(home, run).save_history()
+        if run := control.find_active_run(home):
+            cluster.prepare_stop(home, run, force=options.force, timeout=options.timeout)
         if control.stop_grid(home) and (run := home.read()):
             outcome = "move to other nodes" if run.member else "are restored at the next start"
             messages.append(
@@ -109,10 +107,16 @@ COMMANDS = {
 def run_command(arguments: Sequence[str] | None, program: str) -> int:
     parser = argparse.ArgumentParser(program, description="Serve notebook classes on Ray.", allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    parsers = {
-        name: commands.add_parser(name, help=call.__doc__, allow_abbrev=False, add_help=name != "deploy")
-        for name, call in COMMANDS.items()
-    }
+
+    def add_command(name: str, command: sharing.Command) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=command.__doc__, allow_abbrev=False, add_help=name != "deploy")
+        subparser.set_defaults(run=command)
+        return subparser
+
+    parsers = {name: add_command(name, command) for name, command in COMMANDS.items()}
+    sharing.add_commands(add_command)
+    parsers["down"].add_argument("--force", action="store_true", help="end running jobs, and wait for no request")
+    parsers["down"].add_argument("--timeout", type=float, default=300, metavar="SECONDS", help="for a node's drain")
     for name in ("up", "head", "join"):
         parsers[name].add_argument(
             "--simulate", metavar="12,24,2x80", help="nodes to simulate, in GiB per GPU; '' for none"
@@ -137,7 +141,7 @@ def run_command(arguments: Sequence[str] | None, program: str) -> int:
     if extra_arguments and options.command not in ("lab", "deploy"):
         parser.error(f"unrecognized arguments: {' '.join(extra_arguments)}")
     options.extra_arguments = extra_arguments
-    return COMMANDS[options.command](options)
+    return int(options.run(options))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -99,20 +99,17 @@ def print_logs(options: argparse.Namespace) -> int:
 
 def print_key(options: argparse.Namespace) -> int:
     """print a model's key, for a shell variable"""
-    from cortexgrid_nb.client.connection import find_existing_grid
-
-    grid = _require_grid(find_existing_grid())
+    grid = find_grid()
     print(grid.controller.get_key(grid.deployment(options.name).ref))
     return 0
 
 
 def undeploy_model(options: argparse.Namespace) -> int:
     """stop serving a model; its versions are kept"""
-    from cortexgrid_nb.client.connection import find_existing_grid
     from cortexgrid_nb.client.deployment import Deployment
     from cortexgrid_nb.store.documents import get_record_key
 
-    ref, grid = ModelRef.parse(options.name), _require_grid(find_existing_grid())
+    ref, grid = ModelRef.parse(options.name), find_grid()
     try:
         has_record = grid.store.backend.get_info(get_record_key(ref))  # a damaged one is not listed as deployed
         served = Deployment(grid, ref) if has_record else grid.deployment(options.name)
@@ -168,6 +165,13 @@ def collect_garbage(options: argparse.Namespace) -> int:
         raise ServiceError(describe_missing_grid())
     print(f"Freed {format_size(size_bytes)} in {file_count} files.")
     return 0
+
+
+def find_grid() -> "Grid":
+    """Return the grid that is configured or running."""
+    from cortexgrid_nb.client.connection import find_existing_grid
+
+    return _require_grid(find_existing_grid())
 
 
 def _require_grid(grid: "Grid | None") -> "Grid":

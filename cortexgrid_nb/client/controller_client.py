@@ -11,18 +11,20 @@ import typing
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
 from typing import Any, Concatenate
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import pydantic_core
 from pydantic import TypeAdapter
 from requests import Response
 
+from cortexgrid_nb.calling.jobs import Job
 from cortexgrid_nb.errors import NotFound, ServiceError, StoreError
-from cortexgrid_nb.protocol.schemas import CONTROLLER_ROUTE, GridView, decode_error
+from cortexgrid_nb.protocol.schemas import CONTROLLER_ROUTE, USER_HEADER, GridView, decode_error
 from cortexgrid_nb.protocol.sessions import create_session, translate_connection_errors
-from cortexgrid_nb.records import ModelRef, ServingPhase
+from cortexgrid_nb.records import ModelRef, ServingPhase, get_current_user
 from cortexgrid_nb.runtime.controller.administration import AdministrationAPI
 from cortexgrid_nb.runtime.controller.api import ControllerAPI
+from cortexgrid_nb.runtime.controller.sharing import SharingAPI
 from cortexgrid_nb.runtime.ports import format_address
 from cortexgrid_nb.store.documents import CREDENTIAL_KEY
 from cortexgrid_nb.store.store import Store
@@ -81,12 +83,25 @@ class ControllerClient:
     get_unsaved_history = _create_stub(AdministrationAPI.get_unsaved_history)
     forget_versions = _create_stub(AdministrationAPI.forget_versions)
     inspect_disks = _create_stub(AdministrationAPI.inspect_disks)
+    list_jobs = _create_stub(SharingAPI.list_jobs)
+    check_no_running_jobs = _create_stub(SharingAPI.check_no_running_jobs)
+    create_reservation = _create_stub(SharingAPI.create_reservation)
+    renew_reservation = _create_stub(SharingAPI.renew_reservation)
+    release_reservation = _create_stub(SharingAPI.release_reservation)
+    disable_model = _create_stub(SharingAPI.disable_model)
+    drain_node = _create_stub(SharingAPI.drain_node)
+    undrain_node = _create_stub(SharingAPI.undrain_node)
 
     def __init__(self, serve_url: str, store: Store, hint: str, *, is_local: bool = False) -> None:
         """`hint` is the next step for a user whose controller does not respond."""
         self.url, self._store, self._hint, self._is_local = serve_url, store, hint, is_local
         self._session = create_session(serve_url)
         self._credential = ""
+
+    def get_job(self, job_id: str) -> Job:
+        """The credential opens every job. It is read by the first call, once the address has proved to be a grid."""
+        self.hello()
+        return Job(quote(str(job_id).strip(), safe=""), self.url, self._credential)
 
     def switch_to_router(self) -> None:
         """Leave out Serve's proxy from now on, if the router's own port leads to the same controller."""
@@ -148,7 +163,7 @@ class ControllerClient:
                 return self._session.post(
                     f"{self.url}{CONTROLLER_ROUTE}/{method.__name__}",
                     data=pydantic_core.to_json(arguments),
-                    headers={"Authorization": f"Bearer {self._credential}"},
+                    headers={"Authorization": f"Bearer {self._credential}", USER_HEADER: get_current_user()},
                     timeout=(3, timeout_s),
                 )
         except ServiceError as error:

@@ -18,12 +18,15 @@ from cortexgrid_nb.errors import Conflict, InvalidRequest, ModelDeployFailed, No
 from cortexgrid_nb.presentation import get_presenter
 from cortexgrid_nb.protocol.schemas import ModelView
 from cortexgrid_nb.records import (
+    Duration,
+    JobStatus,
     ModelRef,
     Records,
     ReplicaPlacement,
     RequestRecord,
     ServingPhase,
     ServingStatus,
+    parse_duration,
     validate_positive_integer,
 )
 from cortexgrid_nb.store.keys import generate_key
@@ -148,9 +151,25 @@ class Deployment(CallableModel):
             lambda v: not v or not (v.candidate or any(r.state == "STOPPING" for r in v.replicas)), deadline
         )
 
-    def pin(self) -> None:
-        """Never pause this model for another."""
-        self.grid.controller.pin_model(self.ref, True)
+    def pin(self, duration: Duration | None = None) -> None:
+        """Never pause this model for another, or not for `duration`."""
+        self.grid.controller.pin_model(
+            self.ref, True, None if duration is None else parse_duration("duration", duration)
+        )
+
+    def disable(self, timeout: float | None = DEFAULT_TIMEOUT_S) -> None:
+        """Pause the model, and respond to every call with 503 until `enable()`. Queued jobs wait."""
+        deadline = Deadline(timeout)
+        self.grid.controller.disable_model(self.ref, True)
+        self.wait_until(lambda view: view is None or not (view.replicas and view.is_disabled), deadline)
+
+    def enable(self) -> None:
+        """Let the next request resume the model."""
+        self.grid.controller.disable_model(self.ref, False)
+
+    def list_jobs(self) -> Records[JobStatus]:
+        """The jobs under this name that are unfinished or still kept, oldest first."""
+        return Records(self.grid.controller.list_jobs(self.ref))
 
     def unpin(self) -> None:
         """Let the scheduler pause this model again."""

@@ -1,5 +1,6 @@
 """A connected grid: the registry's calls, and those that serve."""
 
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -8,34 +9,43 @@ from pathlib import Path
 from typing import Any, Concatenate, Literal
 
 from cortexgrid_nb.bundle.manifest import Manifest
+from cortexgrid_nb.calling.jobs import Job
 from cortexgrid_nb.client.controller_client import ControllerClient
-from cortexgrid_nb.client.deployment import DEFAULT_TIMEOUT_S, Deployment, validate_replica_count
+from cortexgrid_nb.client.deployment import DEFAULT_TIMEOUT_S, Deadline, Deployment, validate_replica_count
 from cortexgrid_nb.client.history import History, Since
+from cortexgrid_nb.client.maintenance import drain_node
+from cortexgrid_nb.client.reservation import Reservation, reserve_gpus
 from cortexgrid_nb.client.rollout import Rollout
 from cortexgrid_nb.client.server_selection import select_server
 from cortexgrid_nb.client.serving_options import ServingOptions
 from cortexgrid_nb.errors import InvalidRequest, NotFound
 from cortexgrid_nb.placement.plan import list_names
 from cortexgrid_nb.placement.preview import PlacementPreview, preview_placement
+from cortexgrid_nb.placement.snapshot import Policy
 from cortexgrid_nb.presentation import get_presenter
 from cortexgrid_nb.protocol import openai
 from cortexgrid_nb.protocol.origins import normalize_origins
 from cortexgrid_nb.protocol.schemas import METRICS_ROUTE, NodeDisk
 from cortexgrid_nb.records import (
     DiskUsage,
+    Duration,
     EventRecord,
     ModelRef,
     ModelRequirements,
     Records,
     ReplicaPlacement,
     ServingStatus,
+    UsageRecord,
     check_name,
     get_current_user,
+    parse_duration,
+    to_datetime,
+    validate_positive_integer,
 )
 from cortexgrid_nb.registry.models import Config, PathLike, Registry, validate_config, validate_requirements
 from cortexgrid_nb.registry.usage import measure_store_usage
 from cortexgrid_nb.runtime.node.disk import inspect_disk
-from cortexgrid_nb.store.keys import NamedKey, generate_key, hash_key, parse_model_patterns
+from cortexgrid_nb.store.keys import LIMITED_KEY_PREFIX, NamedKey, generate_key, hash_key, parse_model_patterns
 from cortexgrid_nb.store.store import Store
 
 
@@ -122,6 +132,8 @@ class Grid:
         wait: bool = True,
         timeout: float | None = DEFAULT_TIMEOUT_S,
         request_timeout: float | None = None,
+        idle_timeout: Duration | None = None,
+        min_replicas: int | None = None,
         cors: Sequence[str] = (),
         watch: Callable[[Rollout], None] | None = None,
     ) -> Deployment:
@@ -143,6 +155,8 @@ class Grid:
             wait=wait,
             timeout=timeout,
             request_timeout=request_timeout,
+            idle_timeout=idle_timeout,
+            min_replicas=min_replicas,
             auto_vram=vram_gb == "auto",
             cors=normalize_origins(cors),
         )
@@ -172,6 +186,8 @@ class Grid:
         public: bool = False,
         force: bool = False,
         request_timeout: float | None = None,
+        idle_timeout: Duration | None = None,
+        min_replicas: int | None = None,
         cors: Sequence[str] = (),
         watch: Callable[[Rollout], None] | None = None,
     ) -> Deployment:
@@ -189,6 +205,8 @@ class Grid:
             wait=wait,
             timeout=timeout,
             request_timeout=request_timeout,
+            idle_timeout=idle_timeout,
+            min_replicas=min_replicas,
             cors=normalize_origins(cors),
         )
         rollout = Rollout(deployment, options)
@@ -256,20 +274,69 @@ class Grid:
         turn_after_s: float | None = None,
         drain_timeout_s: float | None = None,
         suspend_ram_gb: float | None = None,
+        idle_timeout_s: Duration | None = None,
     ) -> None:
         """Change the scheduler's settings, for everyone on the grid. None keeps a setting as it is."""
         arguments = {"idle_after_s": idle_after_s, "turn_after_s": turn_after_s}
         arguments |= {"drain_timeout_s": drain_timeout_s, "suspend_ram_gb": suspend_ram_gb}
+        if idle_timeout_s is not None:
+            arguments["idle_timeout_s"] = 0 if idle_timeout_s == 0 else parse_duration("idle_timeout_s", idle_timeout_s)
         changes = {name: value for name, value in arguments.items() if value is not None}
         for name, value in changes.items():
             if not (isinstance(value, int | float) and 0 <= value < 1e9):
                 raise InvalidRequest(f"{name} must be a number, 0 or more, not {value!r}")
         self.controller.update_policy(dict(changes))
 
-    def create_key(self, name: str, models: str | Iterable[str] | None = None) -> str:
+    def get_settings(self) -> Policy:
+        """The scheduler's settings, and the drained nodes."""
+        return self.controller.get_view(only=()).snapshot.policy
+
+    def reserve(
+        self,
+        *,
+        vram_gb: float = 0,
+        num_gpus: float = 0,
+        duration: Duration = "4h",
+        node: str | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT_S,
+    ) -> Reservation:
+        """Pause models until this much of this machine's GPUs, or of `node`'s, is free, and keep them off it."""
+        return reserve_gpus(self.controller, vram_gb, num_gpus, duration, node, Deadline(timeout))
+
+    def drain_node(self, name: str, *, force: bool = False, timeout: float | None = DEFAULT_TIMEOUT_S) -> None:
+        """Move the models off a node or a machine, and place nothing there. `force` ends its running jobs."""
+        drain_node(self.controller, name, Deadline(timeout), force=force)
+
+    def undrain_node(self, name: str) -> None:
+        """Let models be placed on it again."""
+        self.controller.undrain_node(name)
+
+    def get_job(self, id: str) -> Job:
+        """The job with this id, whichever kernel or key has submitted it."""
+        (job := self.controller.get_job(id)).status()
+        return job
+
+    def get_usage(self, since: Since = None) -> Records[UsageRecord]:
+        """GPU memory over time, requests and tokens, by model and owner."""
+        return self.history.get_usage(since)
+
+    def create_key(
+        self,
+        name: str,
+        models: str | Iterable[str] | None = None,
+        *,
+        expires_in: Duration | None = None,
+        max_concurrency: int | None = None,
+    ) -> str:
         """Return a new key for your own models, or for these names or patterns, such as `chat/*`."""
         check_name("key name", name)
         patterns, key = parse_model_patterns("*" if models is None else models), generate_key()
+        if max_concurrency is not None:
+            max_concurrency, key = (
+                validate_positive_integer("max_concurrency", max_concurrency),
+                LIMITED_KEY_PREFIX + key,
+            )
+        expires_at = None if expires_in is None else to_datetime(time.time() + parse_duration("expires_in", expires_in))
         now, digest = datetime.now(UTC).replace(microsecond=0), hash_key(key.encode())
         self.controller.create_key(
             NamedKey(
@@ -279,6 +346,8 @@ class Grid:
                 owner=get_current_user(),
                 digest=digest,
                 own_models_only=models is None,
+                expires_at=expires_at,
+                max_concurrency=max_concurrency,
             )
         )
         return key

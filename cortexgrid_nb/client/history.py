@@ -3,13 +3,14 @@
 import base64
 import contextlib
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
 
 from cortexgrid_nb.client.controller_client import ControllerClient, ControllerUnavailable
 from cortexgrid_nb.errors import InvalidRequest, ServiceError
-from cortexgrid_nb.records import EventRecord, ModelRef, Records, RequestRecord
-from cortexgrid_nb.store.history import EVENTS, HistoryReader, Row, get_log_stream, get_request_stream
+from cortexgrid_nb.records import EventRecord, ModelRef, Records, RequestRecord, UsageRecord, parse_duration
+from cortexgrid_nb.store.history import EVENTS, USAGE, HistoryReader, Row, get_log_stream, get_request_stream
 from cortexgrid_nb.store.store import Store
 
 FOLLOW_INTERVAL_S = 0.5
@@ -32,7 +33,14 @@ class History:
     def list_events(self, since: Since) -> Records[EventRecord]:
         start = parse_since(since)
         rows = self._open_stream(EVENTS, None).read_since(start)
-        return Records(EventRecord(datetime.fromtimestamp(row[0], UTC), *row[1:4]) for row in rows)
+        return Records(EventRecord(datetime.fromtimestamp(row[0], UTC), *row[1:5]) for row in rows)
+
+    def get_usage(self, since: Since) -> Records[UsageRecord]:
+        totals: defaultdict[tuple[str, str], list[Row]] = defaultdict(list)
+        for _, model, owner, *amounts in self._open_stream(USAGE, None).read_since(parse_since(since)):
+            totals[model, owner].append(amounts)
+        sums = {key: list(map(sum, zip(*rows, strict=True))) for key, rows in sorted(totals.items())}
+        return Records(UsageRecord(*key, round(gib_s / 3600, 6), *counts) for key, (gib_s, *counts) in sums.items())
 
     def read_logs(self, ref: ModelRef, line_count: int) -> list[str]:
         """While the store is down, return the controller's lines, after one that gives the store's error."""
@@ -75,7 +83,7 @@ class History:
 
 
 def parse_since(since: Since) -> float:
-    """Return the Unix time. A datetime without a time zone is local time, and a timedelta counts back from now."""
+    """Return the Unix time. A datetime without a time zone is local time, and a duration counts back from now."""
     if since is None:
         return 0
     if isinstance(since, timedelta):
@@ -84,7 +92,9 @@ def parse_since(since: Since) -> float:
         return since
     with contextlib.suppress(ValueError):
         return (since if isinstance(since, datetime) else datetime.fromisoformat(str(since))).timestamp()
-    raise InvalidRequest(f"since must be a datetime, a timedelta, a Unix time or an ISO 8601 text, not {since!r}")
+    with contextlib.suppress(InvalidRequest):
+        return time.time() - parse_duration("since", str(since))
+    raise InvalidRequest(f"since must be a datetime, a duration, a Unix time or an ISO 8601 text, not {since!r}")
 
 
 def _to_request_records(rows: Iterable[Row]) -> Records[RequestRecord]:

@@ -11,7 +11,7 @@ from cortexgrid_nb.client.deployment import DEFAULT_TIMEOUT_S, validate_replica_
 from cortexgrid_nb.errors import InvalidRequest
 from cortexgrid_nb.protocol.origins import normalize_origins
 from cortexgrid_nb.protocol.schemas import ModelView
-from cortexgrid_nb.records import ServingPhase
+from cortexgrid_nb.records import ServingPhase, parse_duration, validate_positive_integer
 from cortexgrid_nb.store.documents import get_serving_options
 
 
@@ -25,6 +25,9 @@ class ServingOptions:
     wait: bool = True
     timeout: float | None = DEFAULT_TIMEOUT_S
     request_timeout: float | None = None
+    idle_timeout: Any = None
+    """Any duration; it becomes seconds."""
+    min_replicas: int | None = None
     auto_vram: bool = False
     cors: tuple[str, ...] = ()
 
@@ -34,6 +37,16 @@ class ServingOptions:
             raise InvalidRequest(f"request_timeout must be more than 0 seconds, or None, not {seconds!r}")
         if self.num_replicas is not None:
             object.__setattr__(self, "num_replicas", validate_replica_count(self.num_replicas))
+        if self.idle_timeout is not None:
+            object.__setattr__(self, "idle_timeout", parse_duration("idle_timeout", self.idle_timeout))
+        if self.min_replicas is not None:
+            object.__setattr__(
+                self, "min_replicas", count := validate_positive_integer("min_replicas", self.min_replicas)
+            )
+            if count > (self.num_replicas or count):
+                raise InvalidRequest(
+                    f"min_replicas={count} exceeds num_replicas={self.num_replicas}, which is the maximum"
+                )
         object.__setattr__(self, "cors", normalize_origins(self.cors))
 
     @classmethod

@@ -81,8 +81,9 @@ class SimulatedDriver:
     def _read_gpu(directory: Path) -> GPU:
         process_mib = {}
         for path in directory.glob("[0-9]*"):
-            with contextlib.suppress(FileNotFoundError):
-                if Path("/proc", path.name).exists() and (mib := int(path.read_text())):
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                is_zombie = Path("/proc", path.name, "stat").read_text().rpartition(") ")[2].startswith("Z")
+                if not is_zombie and (mib := int(path.read_text())):
                     process_mib[int(path.name)] = mib
         total_mib, used_mib = int((directory / "total").read_text()), sum(process_mib.values())
         return GPU(

@@ -171,7 +171,8 @@ def kill_processes(run: Run) -> bool:
 def create_controller_client(home: Home, run: Run) -> "ControllerClient":
     from cortexgrid_nb.client.controller_client import ControllerClient
 
-    store = Store(run.head.store if run.head else str(home.store))
+    role = run.head or run.member
+    store = Store(role.store if role else str(home.store))
     return ControllerClient(run.serve_url, store, f"run `{home.format_command('down')}`, then connect")
 
 

@@ -7,7 +7,7 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
@@ -53,6 +53,10 @@ class Member:
 
     head_address: str
     ip: str
+    store: str = field(default="", compare=False)
+    serve_url: str = field(default="", compare=False)
+    node_ids: tuple[str, ...] = field(default=(), compare=False)
+    """With the two fields above, what `down` needs to drain the machine. They are set once it has joined."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +95,7 @@ class Run:
 
     @property
     def serve_url(self) -> str:
-        return f"http://127.0.0.1:{self.port}"
+        return self.member.serve_url if self.member else f"http://127.0.0.1:{self.port}"
 
 
 _RUN = TypeAdapter(Run)

@@ -43,7 +43,9 @@ def run_session(home: Home, run: Run, create_registry: StartProcess) -> None:
         sys.exit("The head refused the token. Set RAY_AUTH_TOKEN as `cortexgrid-nb head` prints it.")
     ray.init(address=address, log_to_driver=False, _node_ip_address=run.ip, _temp_dir=run.ray_directory)
     if run.member:
-        _check_membership()
+        settings = _check_membership()
+        serve_url, node_ids = f"http://{settings.head_ip}:{settings.port}", tuple(node.node_id for node in nodes)
+        run = replace(run, member=replace(run.member, store=settings.store, serve_url=serve_url, node_ids=node_ids))
         ray.shutdown()
     else:
         _launch_control_plane(home, run)
@@ -77,19 +79,22 @@ def _launch_control_plane(home: Home, run: Run) -> None:
     ray.get(ray.remote(max_calls=1, **ON_HEAD)(launch).remote())
 
 
-def _check_membership() -> None:
+def _check_membership() -> Settings:
     """A node that cannot load models would fail each one that is placed on it."""
     from cortexgrid_nb.protocol.schemas import PROTOCOL
-    from cortexgrid_nb.runtime.actors.launch import describe_controller, wait_for_controller
+    from cortexgrid_nb.runtime.actors.launch import describe_controller, read_settings, wait_for_controller
 
     store, protocol, _ = describe_controller(wait_for_controller())
-    if protocol != PROTOCOL:
+    if protocol != PROTOCOL or (settings := read_settings()) is None:
         sys.exit("The head runs another release of cortexgrid-nb. Install the same one on every machine.")
+    ray_environment = dict(os.environ)
     fork_server.restore_user_environment()  # the store's credentials may be under the user's HOME
     try:
         Store(store).read(CREDENTIAL_KEY, str)
     except CortexGridError as error:
         sys.exit(f"This machine cannot read store={store}: {error}. Set its credentials, or mount its directory.")
+    os.environ.update(ray_environment)
+    return settings
 
 
 def _wait_until_listening(process: subprocess.Popen[bytes], address: str) -> None:

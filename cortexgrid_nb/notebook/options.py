@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from cortexgrid_nb.errors import InvalidRequest
-from cortexgrid_nb.records import ModelRef, ModelRequirements
+from cortexgrid_nb.records import ModelRef, ModelRequirements, parse_duration
 
 MAGIC = "%%cortexgrid_serve"
 TOKEN = re.compile(r"""(?:\{[^{}]*\}|"[^"]*"|'[^']*'|\\.|[^\s"'])+""")
@@ -44,6 +44,10 @@ def _parse_amount(text: str) -> float:
 
 def _parse_seconds(text: str) -> float:
     return _parse_number(text.removesuffix("s"), example="300")[0]
+
+
+def _parse_duration(text: str) -> float:
+    return parse_duration("--idle-timeout", text)
 
 
 def _parse_count(text: str) -> int:
@@ -87,6 +91,7 @@ OPTIONS = {
     "--ram-gb": Option("ram_gb", "memory for one replica, in GiB", "N", _parse_size),
     "--num-cpus": Option("num_cpus", "CPUs for one replica", "N", _parse_amount),
     "--num-replicas": Option("num_replicas", "the maximum number of replicas; default 1", "N", _parse_count),
+    "--min-replicas": Option("min_replicas", "follow the load, between N and --num-replicas", "N", _parse_count),
     "--config": Option("config", "given to __init__ as `config`; repeatable", "KEY=VALUE", parse_setting, True),
     "--pip": Option("pip", "add or override a package; repeatable", "REQUIREMENT", str, True),
     "--pin": Option("pin", "never pause this model for another"),
@@ -97,6 +102,7 @@ OPTIONS = {
     "--panel": Option("panel", "open the deploy panel, filled in, and wait for its button"),
     "--no-wait": Option("no_wait", "return once the grid has the version, and keep the panel live"),
     "--timeout": Option("timeout", "how long to wait; default 300", "SECONDS", _parse_seconds),
+    "--idle-timeout": Option("idle_timeout", "pause it after this long without a call", "DURATION", _parse_duration),
     "--request-timeout": Option("request_timeout", "fail a call that runs longer", "SECONDS", _parse_seconds),
 }
 

@@ -113,6 +113,13 @@ class NotebookPresenter(Presenter):
         except CortexGridError as error:
             print(f"{value!r}\n{error}")
 
+    def show_job(self, job: Any) -> None:
+        if not _has_browser():
+            return super().show_job(job)
+        from cortexgrid_nb.notebook.widgets.job_bar import show_job_bar
+
+        return show_job_bar(job, job.status())
+
     def show_deploy_panel(self, grid: Any, cls: type | None = None, options: dict[str, Any] | None = None) -> None:
         if not _has_browser():
             raise InvalidRequest("the deploy panel needs a notebook in a browser; here, call grid.deploy")

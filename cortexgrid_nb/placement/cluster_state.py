@@ -38,7 +38,7 @@ class ClusterState:
         self.allocations_by_model: dict[str | None, list[Allocation]] = defaultdict(list)
         for allocation in snapshot.allocations:
             by_node[allocation.assignment.node].append(allocation)
-            if not (allocation.terminating or allocation.stalled):
+            if not (allocation.terminating or allocation.stalled or allocation.job):
                 self.allocations_by_model[allocation.model].append(allocation)
         self.extras = [allocation for allocation in snapshot.allocations if allocation.extra]
         self.nodes = {node.id: NodeState(node, by_node[node.id]) for node in snapshot.nodes}

@@ -102,7 +102,8 @@ class Capacity:
         self.ram_mib -= assignment.ram_mib * sign
 
     def has_host_resources(self, request: ResourceRequest) -> bool:
-        return request.cpus <= max(self.cpus, 0) and request.ram_mib <= max(self.ram_mib, 0)
+        has_resources = request.cpus <= max(self.cpus, 0) and request.ram_mib <= max(self.ram_mib, 0)
+        return has_resources and not self.node.is_drained
 
     def find_gpus(self, request: ResourceRequest) -> tuple[int, ...] | None:
         """Return the fullest GPUs that fit `request`, uncontended ones first, or None."""
@@ -144,6 +145,11 @@ def could_fit(node: Node, requirements: ModelRequirements) -> bool:
 
 
 SIMULATION_HINT = "simulate GPUs: `cortexgrid-nb down`, then `cortexgrid-nb up --simulate 12,24`"
+
+
+def explain_refusal(nodes: Sequence[Node], requirements: ModelRequirements) -> str | None:
+    """Like `explain_infeasible`, except that under Ray's autoscaler a model may wait for a node."""
+    return None if any(node.is_autoscaled for node in nodes) else explain_infeasible(nodes, requirements)
 
 
 def explain_infeasible(nodes: Sequence[Node], requirements: ModelRequirements) -> str | None:

@@ -29,7 +29,7 @@ MAX_PREEMPTIONS_PER_ROUND = 8
 
 
 def is_busy(model: RunningModel, snapshot: Snapshot, now: float) -> bool:
-    return model.in_flight > 0 or now - model.last_used < snapshot.policy.idle_after_s
+    return model.in_flight > 0 or (now - model.last_used < snapshot.policy.idle_after_s and not model.is_between_jobs)
 
 
 def list_names(names: Iterable[str], max_count: int = 4) -> str:
@@ -51,7 +51,8 @@ class Planner:
         running = snapshot.running
         scores = [(get_retention_score(now - m.last_used, m.resume_cost_s), name) for name, m in running.items()]
         # Each of these sets of victims contains the next, and is tried after it.
-        self._unpinned = {name: score for score, name in sorted(scores) if not running[name].pinned}
+        with_jobs = {allocation.model for allocation in snapshot.allocations if allocation.job}
+        self._unpinned = {n: score for score, n in sorted(scores) if not (running[n].pinned or n in with_jobs)}
         self._settled = {name: score for name, score in self._unpinned.items() if not running[name].protected}
         self._yielding = {name: score for name, score in self._settled.items() if not running[name].has_long_call}
         self._idle = {n: score for n, score in self._yielding.items() if not is_busy(running[n], snapshot, now)}
@@ -204,10 +205,13 @@ class Planner:
         return Decision(pending.model, (assignment,), pause=preemption.pause, shrink=preemption.shrink, reason=reason)
 
     def _describe_blockers(self, pending: PendingModel, nodes: list[Node]) -> str:
-        kinds: dict[str, dict[str, None]] = {"busy": {}, "pinned": {}, "outside this grid": {}}
+        kinds: dict[str, dict[str, None]] = {
+            kind: {} for kind in ("busy", "pinned", "running", "reserved", "drained", "outside this grid")
+        }
         needs = pending.requirements
         for node in nodes:
-            for allocation in self._cluster.nodes[node.id].allocations:
+            kinds["drained"] |= {node.name: None} if node.is_drained else {}
+            for allocation in () if node.is_drained else self._cluster.nodes[node.id].allocations:
                 held = allocation.assignment
                 if not (
                     (held.gpu_ids and count_gpus(needs))
@@ -215,13 +219,21 @@ class Planner:
                     or (held.ram_mib and needs.ram_gb)
                 ):
                     continue
-                if allocation.model is None:
-                    kinds["outside this grid"][describe_external(allocation, node)] = None
+                if allocation.job:
+                    kinds["running"][allocation.job] = None
+                elif allocation.model is None:
+                    kinds["reserved" if allocation.is_reservation else "outside this grid"][
+                        describe_external(allocation, node)
+                    ] = None
                 elif allocation.model not in self._idle:
                     running = self._snapshot.running.get(allocation.model)
                     kinds["pinned" if running and running.pinned else "busy"][allocation.model] = None
         holders = "; ".join(f"{kind}: {list_names(names)}" for kind, names in kinds.items() if names)
-        turn = f"; it gets a turn after {self._snapshot.policy.turn_after_s:g} s" if kinds["busy"] else ""
+        turn = (
+            f"; it gets a turn after {self._snapshot.policy.turn_after_s:g} s"
+            if kinds["busy"] and pending.node_ids is None
+            else ""
+        )
         return f"capacity for {pending.requirements} ({holders or 'reserved for models that have waited longer'}){turn}"
 
     def _keep_instance(self, model: str, evicted: list[Allocation]) -> None:

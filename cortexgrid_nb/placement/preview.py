@@ -8,7 +8,7 @@ from enum import StrEnum
 from typing import Any
 
 from cortexgrid_nb.errors import DoesNotFit
-from cortexgrid_nb.placement.fit import Capacity, could_fit, count_gpus, explain_infeasible
+from cortexgrid_nb.placement.fit import Capacity, could_fit, count_gpus, explain_refusal
 from cortexgrid_nb.placement.plan import describe_external, list_names, plan
 from cortexgrid_nb.placement.selectors import create_selector
 from cortexgrid_nb.placement.snapshot import WHOLE, Decision, Node, PendingModel, ResourceAssignment, Snapshot
@@ -66,7 +66,7 @@ def preview_placement(
     snapshot: Snapshot, now: float, requirements: ModelRequirements, replica_count: int, model: str
 ) -> PlacementPreview:
     """Raises DoesNotFit if no node could ever fit a replica."""
-    if reason := explain_infeasible(snapshot.nodes, requirements):
+    if reason := explain_refusal(snapshot.nodes, requirements):
         raise DoesNotFit(f"{model or 'the model'} {reason}")
     others = tuple(pending for pending in snapshot.pending if pending.model != model)
     extended = replace(snapshot, pending=(*others, PendingModel(model, requirements, now, replica_count)))

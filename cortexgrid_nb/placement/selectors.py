@@ -9,6 +9,8 @@ from cortexgrid_nb.placement.snapshot import Node
 
 VRAM = "vram_mib"
 NODE_ID = "ray.io/node-id"
+NODE_GROUP_LABEL = "ray.io/node-group"
+"""Ray sets it on the nodes that its autoscaler starts."""
 LOCAL_NODE_NAME = "local"
 """The one node of a local grid that has no GPU."""
 NAME_LABEL = "cortexgrid/name"

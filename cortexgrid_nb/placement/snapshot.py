@@ -23,6 +23,9 @@ class Node:
     labelled: bool = True
     """Whether the node advertises `vram_mib` as a Ray resource and label."""
     simulated: bool = False
+    is_drained: bool = False
+    is_autoscaled: bool = False
+    """Ray's autoscaler has started it, and may add others."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,9 @@ class Allocation:
     holder: str = ""
     """For work outside the grid: a description, such as a process name."""
     holder_pid: int = 0
+    is_reservation: bool = False
+    job: str = ""
+    """The job that its replica runs. Nothing takes it before that ends."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,8 @@ class RunningModel:
     missing_replicas: int = 0
     has_long_call: bool = False
     """Preempting it would have to wait for that call."""
+    is_between_jobs: bool = False
+    """It has had its turn, and counts as idle although more jobs are queued."""
     resume_cost_s: float = 0
     """The expected time to serve it again after a preemption."""
 
@@ -85,6 +93,8 @@ class PendingModel:
     """What its suspended replica needs in order to resume."""
     resume_gain_s: float = 0
     """How much sooner it would respond after a resume than after a new start."""
+    node_ids: frozenset[str] | None = None
+    """Set for a reservation, which is planned first and on these nodes only."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +107,9 @@ class Policy:
     """How long a stopping replica may finish its requests while something waits for it."""
     suspend_ram_gb: float | None = None
     """Host memory for suspended replicas on each machine. None is half of it, and 0 disables suspension."""
+    idle_timeout_s: float = 3600.0
+    """An unpinned model on a GPU is paused after this long without a call. 0 never pauses one."""
+    drained_nodes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

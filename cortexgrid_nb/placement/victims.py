@@ -65,7 +65,7 @@ def find_preemption_on_node(
     state: NodeState, request: ResourceRequest, candidates: Mapping[str, float], max_victims: int
 ) -> Preemption | None:
     capacity = state.soon
-    active = [allocation for allocation in state.allocations if not allocation.stalled]
+    active = [allocation for allocation in state.allocations if not (allocation.stalled or allocation.job)]
     extras = [allocation for allocation in active if allocation.extra]
     spare = [allocation.assignment for allocation in extras]
     primaries = {a.model: a.assignment for a in active if a.model and not a.extra and a.model in candidates}

@@ -7,13 +7,24 @@ from dataclasses import dataclass, field
 
 from cortexgrid_nb import errors
 from cortexgrid_nb.placement.snapshot import ResourceAssignment, Snapshot
-from cortexgrid_nb.records import ROUTE_ROOT, ModelRef, ReplicaPlacement, ServingPhase, format_duration
+from cortexgrid_nb.records import (
+    ROUTE_ROOT,
+    JobStatus,
+    ModelRef,
+    ModelRequirements,
+    ReplicaPlacement,
+    ServingPhase,
+    format_duration,
+)
 from cortexgrid_nb.store.documents import Failure, Release
 
 PROTOCOL = 3
 """Raise it when the code in the cluster must be replaced for a newer client to work."""
 CONTROLLER_ROUTE = f"{ROUTE_ROOT}/_grid"
 METRICS_ROUTE = f"{CONTROLLER_ROUTE}/metrics"
+JOBS_ROUTE = f"{ROUTE_ROOT}/_jobs"
+USER_HEADER = "x-cortexgrid-user"
+"""Who calls the controller, for its events."""
 ERROR_KEY = "cortexgrid_error"
 HANDLED_HEADER = "x-cortexgrid-handled"
 """The model's method chose this response, so the call has run whatever the status is."""
@@ -58,6 +69,10 @@ class Usage:
     latency_ms: float | None = None
     """The median of recent calls."""
     peak_vram_mib: int | None = None
+    tokens: int = 0
+    """Of prompts and completions."""
+    tokens_per_second: float = 0
+    """Of completions."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +99,8 @@ class ModelView:
     failure: Failure | None = None
     num_replicas: int = 1
     pinned: bool = False
+    pinned_until: float | None = None
+    is_disabled: bool = False
     rollback_version: int | None = None
     vram_mib: int = 0
     """The GPU memory that its replicas hold now."""
@@ -117,6 +134,7 @@ class Event:
     model: str
     kind: str
     text: str
+    user: str = ""
 
 
 @dataclass(frozen=True)
@@ -130,6 +148,20 @@ class AllocationInterval:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ReservationView:
+    id: str
+    owner: str
+    requirements: ModelRequirements
+    is_ready: bool
+    reason: str
+    """What it waits for, until it is ready."""
+    node_name: str
+    gpu_ids: tuple[int, ...]
+    gpu_uuids: tuple[str, ...]
+    expires_at: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class GridView:
     revision: str
     now: float
@@ -140,6 +172,9 @@ class GridView:
     intervals: tuple[AllocationInterval, ...] = ()
     used_mib: dict[str, dict[int, int]] = field(default_factory=dict)
     """Measured memory by node and GPU."""
+    jobs: tuple[JobStatus, ...] = ()
+    """Those that are queued or running."""
+    reservations: tuple[ReservationView, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

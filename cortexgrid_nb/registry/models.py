@@ -34,6 +34,7 @@ from cortexgrid_nb.registry.versions import Origin, Versions, format_requirement
 from cortexgrid_nb.store.cache import Cache, create_private_directory
 from cortexgrid_nb.store.documents import read_deployment_records
 from cortexgrid_nb.store.history import delete_expired_history
+from cortexgrid_nb.store.jobs import delete_expired_jobs
 from cortexgrid_nb.store.store import ProgressCallback, Store, TransferCallback, check_format
 from cortexgrid_nb.store.tree import Tree, resolve_weights_path, scan_tree
 from cortexgrid_nb.store.versions import Contents, fetch_weights, get_contents_key
@@ -175,14 +176,15 @@ class Registry:
         return self.store.get_secret(name)
 
     def gc(self, keep_last: int | None = None) -> tuple[int, int]:
-        """Free the store's unreferenced blobs and expired history. Returns the number of files and of bytes."""
+        """Free the store's unreferenced blobs, and its expired history and jobs. Returns files and bytes."""
         if keep_last is not None:
             self._remover.delete_old_versions(validate_positive_integer("keep_last", keep_last))
         sync_deletions(self.versions, self.store)
         blob_count, blob_bytes = collect_garbage(self.store)
         deployed = [record.ref for record in read_deployment_records(self.store)]
         segment_count, segment_bytes = delete_expired_history(self.store, deployed, time.time())
-        return blob_count + segment_count, blob_bytes + segment_bytes
+        job_count, job_bytes = delete_expired_jobs(self.store, time.time())
+        return blob_count + segment_count + job_count, blob_bytes + segment_bytes + job_bytes
 
     def diff_versions(self, family: str, suffix: str, run_name: str, old: int, new: int | None = None) -> VersionDiff:
         """What differs between version `old` and version `new`, by default the newest ready one."""

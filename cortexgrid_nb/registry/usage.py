@@ -7,6 +7,7 @@ from cortexgrid_nb.errors import NotFound, StoreError
 from cortexgrid_nb.records import DiskUsage
 from cortexgrid_nb.registry.garbage import Root, get_roots, read_child_digests
 from cortexgrid_nb.store.history import HISTORY
+from cortexgrid_nb.store.jobs import JOBS
 from cortexgrid_nb.store.store import BLOBS, Store, map_in_parallel
 from cortexgrid_nb.store.versions import VERSIONS, Contents
 
@@ -38,4 +39,6 @@ def measure_store_usage(store: Store) -> list[DiskUsage]:
         sizes[owners.get(info.key.removeprefix(BLOBS), UNREFERENCED)] += info.size
     if history_bytes := sum(info.size for info in store.backend.list_objects(HISTORY)):
         sizes["requests, logs and events"] = history_bytes
+    if job_bytes := sum(info.size for info in store.backend.list_objects(JOBS)):
+        sizes["jobs"] = job_bytes
     return [DiskUsage("store", name, size, version_counts.get(name)) for name, size in sizes.most_common()]

@@ -50,7 +50,7 @@ def authorize_caller(presented: bytes, access: ModelAccess, *, is_public: bool) 
             return (
                 Caller(f"(model {calling_model[:200].decode('latin-1')})", True) if calling_model else MODEL_KEY_CALLER
             )
-        if key := access.keys_by_digest.get(hash_key(presented)):
+        if (key := access.keys_by_digest.get(hash_key(presented))) and not key.has_expired:
             return Caller(key.name, True)
     return ANONYMOUS_CALLER if is_public else None
 

@@ -9,7 +9,7 @@ import gzip
 import io
 import json
 import zlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 import pydantic_core
@@ -48,9 +48,12 @@ async def send_error(scope: Scope, send: Send, error: HTTPError) -> None:
         document["error"] = openai.describe_error(error.status, error.error)
         if error.status in (500, 502, 504):  # the call may have run, and OpenAI's clients would repeat it twice
             headers.setdefault("x-should-retry", "false")
-    extra = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in headers.items()]
     body = b"" if error.status in (204, 304) else json.dumps(document, default=str).encode()
-    await send_response(send, error.status, body, JSON, *extra)
+    await send_response(send, error.status, body, JSON, *encode_headers(headers.items()))
+
+
+def encode_headers(headers: Iterable[tuple[str, str]]) -> list[tuple[bytes, bytes]]:
+    return [(name.encode("latin-1"), value.encode("latin-1")) for name, value in headers]
 
 
 def get_status(error: HTTPError | ClientDisconnect) -> int:
@@ -79,7 +82,9 @@ def get_presented_key(scope: Scope) -> bytes:
 
 def create_unauthorized_error(scope: Scope) -> HTTPError:
     hint = "send the model's key as `Authorization: Bearer <key>`; `cortexgrid-nb key NAME` prints it"
-    return HTTPError(401, f"this key is revoked, or not for this model; {hint}" if get_presented_key(scope) else hint)
+    return HTTPError(
+        401, f"this key is revoked, has expired, or is not for this model; {hint}" if get_presented_key(scope) else hint
+    )
 
 
 async def iterate_body(scope: Scope, receive: Receive) -> AsyncIterator[bytes]:

@@ -103,8 +103,16 @@ class ServeBackend(Protocol):
     async def list_nodes(self) -> list[NodeResources]:
         """`gpu_memory_mib` is 0 for a node that does not advertise it."""
 
-    async def watch_node(self, node: str, replicas: Collection[ProcessId], timeout_s: float) -> NodeReport:
+    async def watch_node(
+        self, node: str, replicas: Collection[ProcessId], holders: Collection[ProcessId], timeout_s: float
+    ) -> NodeReport:
         """Return after `timeout_s`, or as soon as one of `replicas` has exited."""
+
+    def stop_monitor(self, node: str) -> None:
+        """Its actor would keep Ray's autoscaler from removing the node. `watch_node` starts it again."""
+
+    async def request_capacity(self, bundles: list[dict[str, int]]) -> None:
+        """Ask Ray's autoscaler for a cluster that can hold `bundles`, in place of the previous request."""
 
     async def check_store(self, node: str) -> str:
         """Return why the node cannot read the store, or ""."""

@@ -10,11 +10,13 @@ from typing import Any, Concatenate, NamedTuple, Protocol
 from cortexgrid_nb.gpu.driver import GPU
 from cortexgrid_nb.placement.snapshot import ResourceAssignment
 from cortexgrid_nb.protocol.schemas import RunningCall, Usage
-from cortexgrid_nb.records import ModelRef
+from cortexgrid_nb.records import JobStatus, ModelRef
 from cortexgrid_nb.runtime.access import ModelAccess
 from cortexgrid_nb.runtime.node.fork_server import get_node_cache
 from cortexgrid_nb.runtime.node.output_file import FinalOutput
 from cortexgrid_nb.store.documents import Release
+from cortexgrid_nb.store.jobs import JobRecord
+from cortexgrid_nb.store.reservations import Machine
 
 # A client of any release finds the controller under this name, in order to replace it.
 NAMESPACE = "cortexgrid"
@@ -117,6 +119,7 @@ class ReplicaTargetState:
     """Changes whenever a compared field does. The replica acknowledges it in its status."""
     mode: ReplicaMode
     release: Release | None
+    job: JobRecord | None = None
     is_forced: bool
     """It will be killed shortly, whether or not its calls have finished."""
     access: ModelAccess = field(compare=False)
@@ -168,6 +171,16 @@ class ReplicaError:
     release_id: str | None = None
 
 
+@dataclass(frozen=True)
+class JobProgress:
+    id: str
+    completed: float | None = None
+    total: float | None = None
+    is_finished: bool = False
+    error: str = ""
+    """Why a finished job has no stored response."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ReplicaStatus:
     """A replica's whole state, so that a controller which has restarted needs nothing else."""
@@ -185,6 +198,8 @@ class ReplicaStatus:
     error: ReplicaError | None = None
     target_mode: ReplicaMode | None = None
     in_flight: int = 0
+    job: JobProgress | None = None
+    """The last one that it was given."""
     long_call: RunningCall | None = None
     idle_s: float | None = None
     age_s: float = 0
@@ -218,6 +233,7 @@ class CatalogEntry:
     access: ModelAccess
     is_routed: bool
     """The router has acknowledged a route to a running replica."""
+    is_disabled: bool = False
     failure: str
     outage: Outage
 
@@ -235,6 +251,8 @@ class CatalogUpdate:
 class Demand:
     queued_counts: dict[tuple[str, int], int]
     """By model, and by the number of its last outage when the requests arrived."""
+    callers: dict[str, str]
+    """For each of those models, who sent the first request."""
     refused_rows: tuple[tuple[str, RequestRow], ...]
 
 
@@ -257,6 +275,10 @@ class NodeReport:
     """For each process on those GPUs that the node can see."""
     replica_pids: frozenset[int]
     """The processes on those GPUs that are replicas, or their descendants."""
+    ancestor_pids: dict[int, frozenset[int]]
+    """For each process in `process_names`: itself and its ancestors."""
+    live_holders: frozenset[ProcessId]
+    machine: Machine
     exited: frozenset[ProcessId]
     total_ram_mib: int
     checkpoint_error: str | None
@@ -273,7 +295,9 @@ class ControllerActor(Protocol):
     async def call_operation(self, name: str, body: bytes) -> tuple[int, bytes]:
         """Call a method of `ControllerAPI`. Return the HTTP status and the JSON body."""
 
-    async def call_with_credential(self, credential: bytes, name: str, body: bytes) -> tuple[int, bytes] | None:
+    async def call_with_credential(
+        self, credential: bytes, name: str, body: bytes, user: str
+    ) -> tuple[int, bytes] | None:
         """The same, or None if `credential` is wrong."""
 
     async def report_status(self, status: ReplicaStatus) -> None: ...
@@ -284,6 +308,12 @@ class ControllerActor(Protocol):
     async def wait_for_catalog(self, known_revision: tuple[str, int], wait_s: float) -> CatalogUpdate: ...
 
     async def report_demand(self, demand: Demand) -> None: ...
+
+    async def submit_job(self, job: JobRecord) -> JobStatus:
+        """Raises Conflict if its model's queue is full."""
+
+    async def follow_job(self, job_id: str, key: bytes, wait_s: float, cancel: bool) -> tuple[JobStatus, bool] | None:
+        """Also return whether it has a stored response. Return None if `key` may not see it. Raises NotFound."""
 
     async def render_metrics(self, key: bytes) -> bytes | None:
         """Return None if `key` is not valid."""

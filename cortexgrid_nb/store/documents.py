@@ -16,7 +16,7 @@ POLICY_KEY = "grid/policy.json"
 ROUTER_PORT_KEY = "grid/router-port.json"
 DEPLOYMENTS = "grid/deployments/"
 
-SERVING_OPTIONS = ("public", "cors", "request_timeout")
+SERVING_OPTIONS = ("public", "cors", "request_timeout", "idle_timeout", "min_replicas")
 """The fields of `Release` that belong to the deployment and not to a version. `ServingOptions` has each of them too."""
 
 type VersionId = tuple[ModelRef, int]
@@ -65,6 +65,10 @@ class Release:
     """This field and the next two repeat the manifest's, which the controller does not read."""
     openai_paths: tuple[str, ...] = ()
     app_cors: dict[str, Any] | None = None
+    idle_timeout: float | None = None
+    """None leaves it to the grid's `idle_timeout_s`."""
+    min_replicas: int | None = None
+    """With it, the number of replicas follows the load."""
     environment: str | None = None
     """On a local grid, the key of its environment variables in `DeploymentRecord.environments`."""
 
@@ -123,6 +127,8 @@ class DeploymentRecord:
     """`num_replicas` of the last deploy. A deploy with the same number keeps what `scale` has set since."""
     peak_vram_mib: int | None = None
     """The most memory that one replica of `release` has held, summed over its GPUs."""
+    pinned_until: float | None = None
+    is_disabled: bool = False
     cannot_suspend: bool = False
     """A checkpoint of `release` has failed, so a pause unloads it."""
     environments: dict[str, dict[str, str]] = field(default_factory=dict, repr=False)

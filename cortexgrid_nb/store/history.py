@@ -25,9 +25,10 @@ from cortexgrid_nb.store.store import Store, map_in_parallel
 
 HISTORY = "history/"
 EVENTS = f"{HISTORY}events/"
+USAGE = f"{HISTORY}usage/"
 FLUSH_INTERVAL_S = 2.0
 SEGMENT_BYTES = 128 * 1024
-MAX_STREAM_BYTES = {"requests": 32 * MIB, "logs": 8 * MIB, "events": 4 * MIB}
+MAX_STREAM_BYTES = {"requests": 32 * MIB, "logs": 8 * MIB, "events": 4 * MIB, "usage": 32 * MIB}
 MAX_SEGMENT_COUNT = 512
 MAX_UNSAVED_SEGMENTS = 8
 """For each stream, while the store cannot be written. Beyond it, the oldest rows are dropped."""
@@ -164,7 +165,7 @@ class HistoryReader:
 
 def delete_expired_history(store: Store, deployed: Iterable[ModelRef], now: float) -> tuple[int, int]:
     """Delete the segments older than `RETENTION_S` of models that are not deployed. Return their count and size."""
-    retained_streams = (EVENTS, *(get(ref) for ref in deployed for get in (get_request_stream, get_log_stream)))
+    retained_streams = (EVENTS, USAGE, *(get(ref) for ref in deployed for get in (get_request_stream, get_log_stream)))
     expired = [
         info
         for info in store.backend.list_objects(HISTORY)

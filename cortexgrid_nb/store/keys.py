@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 import secrets
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -14,6 +15,8 @@ from cortexgrid_nb.errors import InvalidRequest
 from cortexgrid_nb.records import ModelRef, check_name
 
 NAMED_KEYS = "grid/keys/"
+LIMITED_KEY_PREFIX = "limited_"
+"""The router sends the requests of a key with `max_concurrency` through the gateway, which counts them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +29,12 @@ class NamedKey:
     digest: str = field(repr=False)
     own_models_only: bool = False
     """Whether it opens only the models that `owner` has deployed."""
+    expires_at: datetime | None = None
+    max_concurrency: int | None = None
+
+    @property
+    def has_expired(self) -> bool:
+        return self.expires_at is not None and time.time() >= self.expires_at.timestamp()
 
     def matches_model(self, ref: ModelRef, model_owner: str) -> bool:
         if self.own_models_only and model_owner != self.owner:

@@ -12,9 +12,11 @@ from support.simulation.world import World
 
 from cortexgrid_nb import ModelRequirements, NotFound
 from cortexgrid_nb.records import ModelRef
+from cortexgrid_nb.runtime.controller.load import LoadTracker
 from cortexgrid_nb.runtime.messages import ErrorKind, ReplicaError
 from cortexgrid_nb.runtime.replica.state_machine import FaultDetected
 from cortexgrid_nb.store.documents import Release
+from cortexgrid_nb.store.jobs import JobRecord
 
 REF = ModelRef("model", "default", "user")
 
@@ -203,3 +205,55 @@ async def test_call_with_a_connected_caller_is_never_taken_for_abandoned(world):
     create_status = replica._channel._create_status
     replica._channel._create_status = lambda: (replace(create_status()[0], in_flight=0), True)
     assert await call == "first"
+
+
+@with_deployed_model
+async def test_idle_model_is_paused_after_its_timeout_unless_pinned(world):
+    await world.call_api("update_policy", {"idle_timeout_s": 600})
+    await world.call_api("pin_model", REF, True, 1000)
+    started_at = world.now()
+    view = await wait_for_view(world, lambda view: view.phase == "paused")
+    assert (round((world.now() - started_at) / 10), view.pinned) == (100, False)
+    assert view.message.startswith("paused after 10 min without a call")
+
+
+@with_deployed_model
+async def test_queued_jobs_take_turns_with_a_waiting_model(world):
+    other, release = ModelRef("other", "default", "user"), world.replicas[0].release
+    fields = {"ref": REF, "version_id": (REF, 1), "endpoint": "/run", "query": "100", "caller": "a", "key_digest": ""}
+    for index in range(3):
+        await world.service.submit_job(JobRecord(id=f"{index}", is_trusted=True, submitted_at=world.now(), **fields))
+    both_gpus = ModelRequirements(vram_gb=40, num_gpus=2)
+    await world.call_api("deploy_release", other, "user", replace(release, id="other", requirements=both_gpus))
+    await asyncio.sleep(90)
+    assert "running: job 0 (model/default/user/run, from a)" in (await world.api.get_view()).models[str(other)].message
+    assert await world.call_model(other, 0) == "other"
+    assert [job.phase for job in await world.call_api("list_jobs")] == ["succeeded", "queued", "queued"]
+    await asyncio.sleep(220)
+    assert [job.phase for job in await world.call_api("list_jobs")] == ["succeeded"] * 3
+
+
+@with_deployed_model
+async def test_waiting_model_requests_a_node_from_the_autoscaler(world):
+    world.nodes["n0"] = replace(world.nodes["n0"], is_autoscaled=True)
+    await asyncio.sleep(2)
+    large = replace(world.replicas[0].release, id="large", requirements=ModelRequirements(vram_gb=70))
+    await world.call_api("deploy_release", other := ModelRef("large", "default", "user"), "user", large)
+    await asyncio.sleep(3)
+    assert world.requested_bundles == [{"GPU": 1, "vram_mib": 70 * 1024}, {"GPU": 1, "vram_mib": 24 * 1024}]
+    for ref in (other, REF):
+        await world.call_api("undeploy_model", ref)
+    await asyncio.sleep(5)
+    assert (world.requested_bundles, world.counts["stopped monitors"]) == ([], 1)
+
+
+def test_replica_count_follows_queue_time_without_flapping():
+    """Eight callers of a method that takes 100 ms, for 60 s."""
+    tracker, counts, count = LoadTracker(), [], 1
+    for second in range(1, 120):
+        rate = 10 * count if second <= 60 else 0
+        rows = [(second, "", "", 1, 200, 8000 / rate, 8000 / rate - 100) for _ in range(rate)]
+        tracker.add_requests(rows, 0)
+        tracker.update_count(second, count, 8 if rate else 0, 0)
+        counts.append(count := min(max(tracker.desired_count, 1), 8))
+    assert [(count, len(list(run))) for count, run in itertools.groupby(counts)] == [(8, 90), (1, 29)]

@@ -10,8 +10,8 @@ from cortexgrid_nb.records import ModelRef
 from cortexgrid_nb.runtime import asgi
 from cortexgrid_nb.runtime.access import ModelAccess
 from cortexgrid_nb.runtime.backend import SystemClock
+from cortexgrid_nb.runtime.bodies import MAX_HELD_BYTES
 from cortexgrid_nb.runtime.gateway.app import Gateway
-from cortexgrid_nb.runtime.gateway.bodies import MAX_HELD_BYTES
 from cortexgrid_nb.runtime.messages import MAX_QUEUED_REQUESTS, CatalogEntry, Outage
 from cortexgrid_nb.runtime.replica.http.server import ReplicaServer
 from cortexgrid_nb.runtime.replica.state_machine import Handling
@@ -35,7 +35,7 @@ async def send_request(app, path="/run", method="POST", incoming=None):
 @pytest.fixture
 def gateway():
     """Its one model never starts."""
-    gateway = Gateway(None, SystemClock(), None)
+    gateway = Gateway(None, SystemClock(), None, None)
     gateway.queue.catalog[str(REF)] = CatalogEntry(
         ref=REF, owner="", release=RELEASE, access=ModelAccess(), is_routed=False, failure="", outage=Outage()
     )

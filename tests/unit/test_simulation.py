@@ -23,12 +23,15 @@ from support.simulation.world import ServeRestarting, World
 from cortexgrid_nb import Conflict, ModelRequirements, NotFound, ServiceError, ServingPhase
 from cortexgrid_nb.placement.snapshot import Policy
 from cortexgrid_nb.records import ModelRef
+from cortexgrid_nb.runtime.messages import ProcessId
 from cortexgrid_nb.store.documents import Release
+from cortexgrid_nb.store.jobs import JobRecord
+from cortexgrid_nb.store.reservations import Machine, ReservationRecord
 
 REFS = [ModelRef(f"m{index}", "default", "user") for index in range(6)]
 POLICY = Policy(idle_after_s=1, turn_after_s=4, drain_timeout_s=8, suspend_ram_gb=20)
 OPERATION_COUNT = 400
-WAIT_LIMIT_S = 300
+WAIT_LIMIT_S = 600
 HANG_S = 1e9
 INJECTED_START_FAILURES = "ValueError|died 3 times while loading|a call to run has run|out of memory|pause\\(force=True"
 
@@ -42,6 +45,7 @@ class Simulation:
         """None while a deploy or an undeploy of that model has an unknown outcome."""
         self.undeployed_at, self.forced_at = dict.fromkeys(REFS, 0), dict.fromkeys(REFS, 0)
         """When each model was last known not to be deployed, and when a command last allowed its calls to fail."""
+        self.crashed_at = dict.fromkeys(REFS, 0)
         self.existence_locks = {ref: asyncio.Lock() for ref in REFS}
 
     async def run(self):
@@ -52,6 +56,7 @@ class Simulation:
         operations = {self.call: 45, self.deploy: 12, self.scale: 3, self.pause: 4, self.undeploy: 1, self.hang: 2}
         operations |= {self.crash: 2, self.restart_controller: 1, self.restart: 1, self.roll_back: 1}
         operations |= {self.hold_memory: 1, self.run_ray_work: 1, self.stop_store: 0.5, self.restart_router: 0.5}
+        operations |= {self.run_job: 6, self.reserve_memory: 2, self.kill_child: 1, self.drain_node: 0.5}
         for operation in self.rng.choices(list(operations), list(operations.values()), k=OPERATION_COUNT):
             self.counts[operation.__name__] += 1
             self.tasks.add(asyncio.create_task(self.run_operation(operation, self.rng.choice(REFS))))
@@ -91,7 +96,10 @@ class Simulation:
         content = f"{rng.random()}{rng.choice([''] * 6 + ['stateful', 'broken'])}"
         sizes = [{"vram_gb": 10}] * 5 + [{"vram_gb": 20}, {"vram_gb": 4, "num_cpus": 3}, {"vram_gb": 30, "num_gpus": 2}]
         config, requirements = {"fault": fault} if fault else {}, ModelRequirements(**rng.choice(sizes))
-        return Release(f"release-{rng.random()}", 1, "", content, "setup", None, config, requirements, public=True)
+        setup = rng.choice(["own", "own", "child"])
+        return Release(
+            f"release-{rng.random()}", next(self.world.ids), "", content, setup, None, config, requirements, public=True
+        )
 
     async def deploy(self, ref):
         release = self.create_release()
@@ -112,11 +120,7 @@ class Simulation:
         self.counts["cancel"] += 1
         async with self.existence_locks[ref]:
             was_deployed, self.is_deployed[ref] = self.is_deployed[ref], None
-            while True:
-                with contextlib.suppress(ServiceError):
-                    await self.world.call_api("cancel_release", ref, release.id)
-                    break
-                await asyncio.sleep(1)
+            await self.retry_api("cancel_release", ref, release.id)
             view = await self.wait_for_view(ref, lambda view: True)
             self.is_deployed[ref] = was_deployed if view and view.phase is not ServingPhase.DELETING else False
 
@@ -148,6 +152,80 @@ class Simulation:
             self.forced_at[ref] = self.world.now()
         return is_forced
 
+    async def run_job(self, ref):
+        """An accepted job ends, has run at most once, and has run if it succeeded."""
+        if not (view := await self.wait_for_view(ref, lambda view: True)) or not view.release:
+            return
+        world, duration_s = self.world, self.rng.choice([0.1, 1, 20])
+        job = JobRecord(
+            id=f"job-{next(world.ids)}",
+            ref=ref,
+            version_id=(ref, view.release.version),
+            endpoint="/run",
+            query=str(duration_s),
+            caller="caller",
+            is_trusted=True,
+            key_digest="",
+            submitted_at=world.now(),
+        )
+        status = await world.call_controller(lambda service: service.submit_job(job))
+        while not status.phase.is_final:
+            status, _ = await world.call_controller(lambda service: service.follow_job(job.id, b"", 10, False))
+        self.counts[f"{status.phase} jobs"] += 1
+        assert world.job_runs[job.id] in ((1,) if status.phase == "succeeded" else (0, 1)), status
+        if world.job_runs[job.id] and status.phase == "failed":
+            assert "may have run" in status.error
+            is_ended = max(self.crashed_at[ref], self.forced_at[ref]) > job.submitted_at - 15
+            assert is_ended, f"{status} was preempted:\n{await self.describe_grid()}"
+
+    async def reserve_memory(self, _):
+        world, (node, _), name = self.world, self.choose_gpu(), f"{self.rng.getrandbits(64):016x}"
+        holder, requirements = ProcessId(next(world.ids), 0), ModelRequirements(vram_gb=8)
+        record = ReservationRecord(
+            id=name,
+            owner="user",
+            requirements=requirements,
+            duration_s=1000,
+            machine=Machine(node, node),
+            holder=holder,
+        )
+        try:
+            await world.call_api("create_reservation", record)
+            while not (view := await world.call_api("renew_reservation", name, 10)).is_ready:
+                pass
+            world.reserved_mib[gpu := (node, view.gpu_ids[0])] += 8192
+            held_mib = sum(replica.assignment.vram_mib for replica in world.list_holders(*gpu))
+            assert held_mib + world.reserved_mib[gpu] <= world.nodes[node].gpu_memory_mib
+            self.counts["reservations"] += 1
+            await asyncio.sleep(self.rng.uniform(2, 10))
+            world.reserved_mib[gpu] -= 8192
+        finally:
+            world.dead_holders.add(holder)
+        while name in [view.id for view in (await world.call_api("get_view", [])).reservations]:
+            await asyncio.sleep(1)
+
+    async def kill_child(self, ref):
+        for replica in [replica for replica in self.world.replicas if replica.spec.ref == ref and replica.child_pid][
+            :1
+        ]:
+            self.crashed_at[ref] = self.world.now()
+            self.counts["killed children"] += 1
+            replica.kill_child()
+
+    async def drain_node(self, _):
+        try:
+            await self.world.call_api("drain_node", node := self.choose_gpu()[0])
+            await asyncio.sleep(self.rng.uniform(1, 10))
+        finally:
+            await self.retry_api("update_policy", {"drained_nodes": ()})
+        self.counts[f"drained {node}"] += 1
+
+    async def retry_api(self, *arguments):
+        while True:
+            with contextlib.suppress(ServiceError):
+                return await self.world.call_api(*arguments)
+            await asyncio.sleep(1)
+
     async def hang(self, ref):
         task = asyncio.create_task(self.world.call_model(ref, HANG_S))
         task.add_done_callback(lambda task: task.cancelled() or task.exception())
@@ -170,6 +248,7 @@ class Simulation:
 
     async def crash(self, ref):
         for replica in [replica for replica in self.world.replicas if replica.spec.ref == ref][:1]:
+            self.crashed_at[ref] = self.world.now()
             replica.exit("crash")
 
     async def restart_controller(self, _):
@@ -256,7 +335,17 @@ def test_no_overcommit_orphan_lost_record_or_endless_wait():
     printed = subprocess.check_output([sys.executable, __file__, "6"], env=os.environ | {"PYTHONHASHSEED": "0"})
     counts = sum((Counter(json.loads(line)["counts"]) for line in printed.splitlines()), Counter())
     covered = ["deploy", "cancel", "scale", "undeploy", "hang", "crash", "restart_controller", "hold_memory"]
-    covered += ["suspended", "resumed", "restart_router", "failed checkpoints", "final responses"]
+    covered += [
+        "suspended",
+        "resumed",
+        "restart_router",
+        "succeeded jobs",
+        "failed jobs",
+        "reservations",
+        "killed children",
+        "failed checkpoints",
+        "final responses",
+    ]
     assert {name: counts[name] for name in covered if counts[name] < 5} == {}
     assert counts["responses"] > counts["call"] / 2
 

@@ -17,6 +17,7 @@ from cortexgrid_nb.runtime.http_server import serve_http, start_event_loop
 from cortexgrid_nb.runtime.messages import Settings
 from cortexgrid_nb.runtime.ports import create_listener, format_address
 from cortexgrid_nb.runtime.ray_adapter.controller_link import ActorLink
+from cortexgrid_nb.store.store import Store
 
 
 class GridGateway:
@@ -25,7 +26,7 @@ class GridGateway:
         listener = create_listener(settings.gateway_socket)
 
         async def run() -> None:
-            gateway = Gateway(ActorLink(), SystemClock(), Relay(settings.internal_socket))
+            gateway = Gateway(ActorLink(), SystemClock(), Relay(settings.internal_socket), Store(settings.store))
             await asyncio.gather(gateway.queue.run(), serve_http(gateway, listener))
 
         start_event_loop("gateway", run)

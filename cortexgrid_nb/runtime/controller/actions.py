@@ -55,6 +55,19 @@ class AdoptReplicas:
 @dataclass(frozen=True)
 class SetQueuedCount:
     count: int
+    caller: str = ""
+
+
+@dataclass(frozen=True)
+class EndPin:
+    pass
+
+
+@dataclass(frozen=True)
+class SetCause:
+    """Name who causes the deployment's next events."""
+
+    user: str
 
 
 @dataclass(frozen=True)
@@ -136,6 +149,8 @@ type Action = (
     | AdoptReplicas
     | SetQueuedCount
     | ClearFailures
+    | EndPin
+    | SetCause
     | ForbidSuspension
     | AddReplicas
     | RemoveReplicas

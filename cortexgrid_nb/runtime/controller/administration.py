@@ -15,6 +15,7 @@ from cortexgrid_nb.runtime.controller.api import BaseAPI
 from cortexgrid_nb.runtime.controller.controller import Controller
 from cortexgrid_nb.runtime.controller.reports import KEY_UPDATE_TIMEOUT_S, request_reports
 from cortexgrid_nb.runtime.controller.state import DeploymentState, Goal
+from cortexgrid_nb.store.history import USAGE
 from cortexgrid_nb.store.keys import NamedKey, get_named_key_path
 
 REPORT_TIMEOUT_S = 1
@@ -62,11 +63,15 @@ class AdministrationAPI(BaseAPI):
         """Return segments in Base64, with what the replicas of `ref` have recorded until now."""
         if state := self._states.get(str(ref)):
             await request_reports(self._controller, [state], REPORT_TIMEOUT_S)
+        if stream == USAGE:
+            await request_reports(self._controller, self._states.values(), REPORT_TIMEOUT_S)
+            self._events.history.write_usage_rows(self._clock.now())
         segments = self._events.history.writer.get_unsaved_segments(stream)
         return {key: base64.b64encode(segment).decode() for key, segment in segments.items()}
 
     async def save_history(self) -> None:
         await request_reports(self._controller, self._states.values(), REPORT_TIMEOUT_S)
+        self._events.history.write_usage_rows(self._clock.now())
         await asyncio.to_thread(self._events.history.flush)
 
     async def forget_versions(self, version_ids: list[tuple[ModelRef, int]]) -> None:

@@ -54,6 +54,8 @@ def _allocate_replica(
         if assignment.cpus or assignment.ram_mib:
             host_only = ResourceAssignment(assignment.node, cpus=assignment.cpus, ram_mib=assignment.ram_mib)
             yield Allocation(host_only, state.name, terminating=True), replica
+    elif replica.has_job:
+        yield Allocation(assignment, state.name, job=str(replica.job or "a cancelled job")), replica
     elif is_stuck or replica.is_stalled(now):
         yield Allocation(assignment, state.name, stalled=True), replica
     else:
@@ -85,13 +87,13 @@ def describe_running(state: DeploymentState, now: float, policy: Policy, *, can_
     is_switching = state.record.candidate is not None and state.can_update_in_place
     is_stable = state.is_in(InstancePhase.RUNNING) and not state.incoming and not is_switching
     missing_count = 0
-    is_shrinking = any(not replica.is_stalled(now) for replica in state.terminating)
+    is_shrinking = any(not (replica.is_stalled(now) or replica.has_job) for replica in state.terminating)
     if current and is_stable and not (current.unbound or is_shrinking) and now >= state.retry_at:
-        missing_count = max(state.record.num_replicas - current.replica_count, 0)
+        missing_count = max(state.target_replica_count - current.replica_count, 0)
     has_long_call = any(status.long_call for status in statuses)
     cost_s = estimate_resume_duration(state, current) if current and can_suspend else estimate_start_duration(state)
     in_flight = sum(status.in_flight for status in statuses) + state.queued_count or int(has_long_call)
-    is_busy = in_flight or now - state.last_used < policy.idle_after_s
+    is_busy = in_flight or state.queued_job_count or now - state.last_used < policy.idle_after_s
     turn_s = max(min(SWAP_COSTS_PER_TURN * cost_s, policy.turn_after_s), cost_s, MIN_TURN_S)
     is_in_turn = current is not None and is_busy and now < current.state_since + turn_s
     return RunningModel(
@@ -101,6 +103,7 @@ def describe_running(state: DeploymentState, now: float, policy: Policy, *, can_
         protected=not is_stable or bool(state.queued_count or is_in_turn),
         missing_replicas=missing_count,
         has_long_call=has_long_call or any(replica.is_silent(now) for replica in state.replicas),
+        is_between_jobs=state.queued_job_count > 0,
         resume_cost_s=cost_s,
     )
 

@@ -5,21 +5,24 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from pydantic import PositiveInt
 
 from cortexgrid_nb.errors import Conflict, DoesNotFit, NotFound
-from cortexgrid_nb.placement.fit import explain_infeasible
-from cortexgrid_nb.placement.snapshot import CallNode, Node
+from cortexgrid_nb.placement.fit import explain_refusal
+from cortexgrid_nb.placement.snapshot import CallNode, Node, Policy
 from cortexgrid_nb.protocol.schemas import ControllerInfo, GridCheck, GridView, NodeCheck
-from cortexgrid_nb.records import ModelRef, ServingPhase
+from cortexgrid_nb.records import ModelRef, ServingPhase, format_duration
 from cortexgrid_nb.runtime.controller import actions, dependencies, record_edits
 from cortexgrid_nb.runtime.controller.controller import Controller
+from cortexgrid_nb.runtime.controller.event_log import current_user
 from cortexgrid_nb.runtime.controller.reports import KEY_UPDATE_TIMEOUT_S, request_reports
 from cortexgrid_nb.runtime.controller.state import DeploymentState, Goal
 from cortexgrid_nb.runtime.controller.views import create_model_view, describe_phase
 from cortexgrid_nb.store.documents import POLICY_KEY, DeploymentRecord, Release, check_owner, get_record_key
 from cortexgrid_nb.store.keys import generate_key
+from cortexgrid_nb.store.store import get_adapter
 
 MAX_VIEW_WAIT_S = 10
 DELETION_WAIT_TIMEOUT_S = 30
@@ -32,7 +35,6 @@ class BaseAPI:
         self._controller = controller
         self._states, self._events, self._clock = controller.states, controller.events, controller.clock
         self._apply = controller.scheduler.executor.apply_action
-        self._policy_lock = asyncio.Lock()
 
     async def _edit_record(self, state: DeploymentState, edit: Callable[[DeploymentRecord], DeploymentRecord]) -> None:
         """A user's change takes effect only once it is stored."""
@@ -44,7 +46,14 @@ class BaseAPI:
             state.saved_record = edited
             state.record = edited if state.record is before else edit(state.record)  # an outcome came meanwhile
         self._controller.unreadable_documents.pop(key, None)
-        state.is_fully_planned = False
+        self._apply(state, actions.SetCause(current_user.get()))
+
+    async def _edit_policy(self, edit: Callable[[Policy], Policy]) -> None:
+        async with self._controller.policy_lock:
+            await self._controller.store.write(POLICY_KEY, policy := edit(self._controller.scheduler.policy))
+            self._controller.scheduler.policy = policy
+            self._controller.nodes.set_drained_names(policy.drained_nodes)
+        self._controller.unreadable_documents.pop(POLICY_KEY, None)
         self._events.notify_change()
 
     def _get_state(self, ref: ModelRef) -> DeploymentState:
@@ -61,7 +70,7 @@ class ControllerAPI(BaseAPI):
 
     async def get_view(self, only: tuple[ModelRef, ...] | None = None, after: str = "", wait_s: float = 0) -> GridView:
         """With `after`, wait up to `wait_s` for a later revision. `only` leaves out other models and the events."""
-        events, nodes = self._events, self._controller.nodes
+        events, nodes, jobs = self._events, self._controller.nodes, self._controller.jobs
         if after == events.revision:
             await events.wait_for_change(min(wait_s, MAX_VIEW_WAIT_S))
         now = self._clock.now()
@@ -77,6 +86,8 @@ class ControllerAPI(BaseAPI):
                 state.name: create_model_view(state, nodes.nodes, now, callers.get(state.name, ())) for state in states
             },
             events=tuple(events.events) if only is None else (),
+            jobs=tuple(map(jobs.describe_job, jobs.list_jobs(unfinished_only=True))) if only is None else (),
+            reservations=self._controller.reservations.list_views(),
             intervals=events.intervals if only is None else (),
             used_mib={
                 key: dict(enumerate(gpu.used_mib for gpu in report.gpus)) for key, report in nodes.reports.items()
@@ -103,7 +114,7 @@ class ControllerAPI(BaseAPI):
         environment: dict[str, str] | None = None,
     ) -> str:
         """Return the id of the release to wait for: an earlier one, if this one would change nothing."""
-        if reason := explain_infeasible(list(self._controller.nodes.nodes.values()), release.requirements):
+        if reason := explain_refusal(list(self._controller.nodes.nodes.values()), release.requirements):
             raise DoesNotFit(f"{ref} {reason}")
         self._check_dependencies(ref, CallNode(release.requirements, release.callees))
         deadline = self._clock.now() + DELETION_WAIT_TIMEOUT_S
@@ -150,7 +161,7 @@ class ControllerAPI(BaseAPI):
 
     async def roll_back_model(self, ref: ModelRef, release_id: str, chosen: Release | None = None) -> None:
         """The caller chooses `release_id`, so that a repeated request does not go back twice."""
-        if chosen and (reason := explain_infeasible(list(self._controller.nodes.nodes.values()), chosen.requirements)):
+        if chosen and (reason := explain_refusal(list(self._controller.nodes.nodes.values()), chosen.requirements)):
             raise DoesNotFit(f"version {chosen.version} of {ref} {reason}")
 
         def edit(record: DeploymentRecord) -> DeploymentRecord:
@@ -172,8 +183,11 @@ class ControllerAPI(BaseAPI):
             self._get_state(ref), lambda record: record_edits.set_replica_count(record, num_replicas)
         )
 
-    async def pin_model(self, ref: ModelRef, pinned: bool) -> None:
-        await self._edit_record(self._get_state(ref), lambda record: replace(record, pinned=pinned))
+    async def pin_model(self, ref: ModelRef, pinned: bool, duration_s: float | None = None) -> None:
+        until = self._clock.now() + duration_s if duration_s else None
+        await self._edit_record(self._get_state(ref), lambda record: replace(record, pinned=pinned, pinned_until=until))
+        kind = "pinned" if pinned else "unpinned"
+        self._events.record_event(str(ref), kind, kind + (f" for {format_duration(duration_s)}" if duration_s else ""))
 
     async def pause_model(self, ref: ModelRef, unload: bool = False, force: bool = False) -> None:
         state = self._get_state(ref)
@@ -186,6 +200,8 @@ class ControllerAPI(BaseAPI):
 
     async def resume_model(self, ref: ModelRef) -> None:
         state = self._get_state(ref)
+        if state.record.is_disabled:
+            raise Conflict(f"{ref} is disabled; call enable() first")
         if state.is_failed and (failure := state.record.failure):
             candidate = None if state.record.release else failure.release
             await self._edit_record(state, lambda record: replace(record, failure=None, candidate=candidate))
@@ -205,19 +221,16 @@ class ControllerAPI(BaseAPI):
         if state := self._states.get(str(ref)):
             if not force:
                 dependencies.check_no_callers(self._states, state.name)
+                self._controller.jobs.check_no_running_jobs(state.replicas.__contains__, f"undeploying {ref}")
             async with state.record_lock:
                 if state.goal is not Goal.DELETE:
                     await self._controller.store.delete(get_record_key(ref))
                 self._apply(state, actions.SetGoal(Goal.DELETE, force))
 
-    async def update_policy(self, changes: dict[str, float | None]) -> None:
+    async def update_policy(self, changes: dict[str, Any]) -> None:
         """`changes` has fields of `Policy`."""
-        async with self._policy_lock:
-            policy = replace(self._controller.scheduler.policy, **changes)  # type: ignore[arg-type]
-            await self._controller.store.write(POLICY_KEY, policy)
-            self._controller.scheduler.policy = policy
-        self._controller.unreadable_documents.pop(POLICY_KEY, None)
-        self._events.notify_change()
+        await self._edit_policy(lambda policy: get_adapter(Policy).validate_python(vars(policy) | changes))
+        self._events.record_event("", "settings", ", ".join(f"{name}={value}" for name, value in changes.items()))
 
     async def check_grid(self) -> GridCheck:
         checks = await asyncio.gather(*map(self._check_node, self._controller.nodes.nodes.values()))

@@ -33,7 +33,9 @@ class Catalog:
         for name, state in controller.states.items():
             count = demand.queued_counts.get((name, state.outage.number), 0)
             if count or state.queued_count:
-                controller.scheduler.executor.apply_action(state, actions.SetQueuedCount(count))
+                controller.scheduler.executor.apply_action(
+                    state, actions.SetQueuedCount(count, demand.callers.get(name, ""))
+                )
 
     def _update_entries(self) -> int:
         states, named_keys = self._controller.states, self._controller.scheduler.named_keys
@@ -56,6 +58,7 @@ class Catalog:
             owner=record.owner,
             release=record.active_releases[0],
             access=create_model_access(record, self._controller.scheduler.named_keys.values()),
+            is_disabled=record.is_disabled,
             is_routed=state.is_routed,
             failure=record.failure.message if record.failure and state.is_failed else "",
             outage=state.outage,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import secrets
 
@@ -9,11 +10,14 @@ from cortexgrid_nb.errors import NotFound, StoreError
 from cortexgrid_nb.placement.snapshot import Policy
 from cortexgrid_nb.records import ModelRef
 from cortexgrid_nb.runtime.backend import AsyncStore, Clock, ServeBackend
+from cortexgrid_nb.runtime.controller.capacity import Bundle
 from cortexgrid_nb.runtime.controller.event_log import EventLog
+from cortexgrid_nb.runtime.controller.jobs import JobManager
 from cortexgrid_nb.runtime.controller.leases import LeaseManager
 from cortexgrid_nb.runtime.controller.nodes import NodeTracker
 from cortexgrid_nb.runtime.controller.recovery import select_replicas_to_adopt
 from cortexgrid_nb.runtime.controller.replicas import ReplicaTracker
+from cortexgrid_nb.runtime.controller.reservations import ReservationManager
 from cortexgrid_nb.runtime.controller.routes import RouteSynchronizer
 from cortexgrid_nb.runtime.controller.scheduler import Scheduler
 from cortexgrid_nb.runtime.controller.state import DeploymentState, Goal, InstancePhase
@@ -28,7 +32,7 @@ RECOVERY_TIMEOUT_S = 40
 STARTING_REPLICA_TIMEOUT_S = 8
 """The same for a replica that Serve is starting or stopping, which may have no process."""
 NODE_POLL_INTERVAL_S = 1.0
-ORPHAN_SWEEP_INTERVAL_S = 60
+ORPHAN_SWEEP_INTERVAL_S = USAGE_INTERVAL_S = 60
 ACTIVE_ROUND_INTERVAL_S, IDLE_ROUND_INTERVAL_S = 0.05, 1.0
 
 
@@ -43,8 +47,12 @@ class Controller:
         self._leases = LeaseManager(backend, clock, self.events, self._tasks)
         self.nodes = NodeTracker(clock, self._leases)
         self.replicas = ReplicaTracker(clock, self.events, self.nodes)
-        self.scheduler = Scheduler(self.states, clock, self.events, self.nodes, self._leases)
         states, events, tasks = self.states, self.events, self._tasks
+        self.jobs = JobManager(states, store, clock, events, tasks)
+        self.reservations = ReservationManager(store, clock, events, tasks, self.nodes)
+        self.scheduler = Scheduler(states, clock, events, self.nodes, self._leases, self.jobs, self.reservations)
+        self.policy_lock = asyncio.Lock()
+        self._requested_bundles: list[Bundle] | None = None
         self._synchronizer = Synchronizer(states, backend, store, clock, events, tasks, self.replicas)
         self._routes = RouteSynchronizer(states, backend, clock, events, tasks, self.replicas)
         self._reported_app_names: set[str] | None = set()
@@ -68,6 +76,7 @@ class Controller:
         named_keys, key_errors = await self.store.read_all_tolerant(NAMED_KEYS, NamedKey)
         self.scheduler.named_keys = {key.name: key for key in named_keys.values()}
         self.unreadable_documents |= errors | key_errors
+        self.unreadable_documents |= await self.jobs.load_jobs() | await self.reservations.load_reservations()
         self.states.update({str(record.ref): DeploymentState(record) for record in records.values()})
         for key, message in self.unreadable_documents.items():
             self.events.record_event(key, "error", message)
@@ -115,6 +124,8 @@ class Controller:
             self._tasks.start("round", self._run_rounds)
             self._tasks.start("nodes", self._poll_nodes)
             self._tasks.start("orphans", self._sweep_orphans)
+            self._tasks.start("usage", self._save_usage)
+            self._tasks.start("capacity", self._request_capacity)
             await self.clock.sleep(IDLE_ROUND_INTERVAL_S)
 
     async def _run_rounds(self) -> None:
@@ -157,16 +168,27 @@ class Controller:
 
     def _watch_nodes(self) -> None:
         hosting = {replica.node for replica in self.replicas.list_replicas()} & self.nodes.nodes.keys()
-        for node_id in (*self.nodes.gpu_node_ids, *hosting):
+        for node_id in filter(self._needs_monitor, {*self.nodes.gpu_node_ids, *hosting}):
             self._tasks.start(("monitor", node_id), self._watch_node, node_id)
 
+    def _needs_monitor(self, node_id: str) -> bool:
+        """Ray's autoscaler removes no node that has an actor, so an empty one is watched only while a model waits."""
+        if (node := self.nodes.nodes.get(node_id)) is None:
+            return False
+        if not node.is_autoscaled or node_id not in self.nodes.reports or self.replicas.list_replicas(node_id):
+            return True
+        has_reservation = any(view.node_name in ("", node.name) for view in self.reservations.list_views())
+        return has_reservation or any(state.pending_since is not None for state in self.states.values())
+
     async def _watch_node(self, node_id: str) -> None:
-        while node_id in self.nodes.nodes:
+        while self._needs_monitor(node_id):
+            holders = self.reservations.list_holders(node_id)
             processes = [replica.status.process for replica in self.replicas.list_replicas(node_id)]
             async with self.clock.timeout(BACKEND_TIMEOUT_S):
-                report = await self.backend.watch_node(node_id, processes, NODE_POLL_INTERVAL_S)
+                report = await self.backend.watch_node(node_id, processes, holders, NODE_POLL_INTERVAL_S)
             before = self._get_node_fingerprint()
             self.nodes.observe_report(node_id, report, replicas := self.replicas.list_replicas(node_id))
+            self.reservations.observe_holders(holders, report.live_holders)
             for replica in replicas:
                 replica.node_report_count += 1
             for state in self.states.values() if report.exited else ():
@@ -177,6 +199,18 @@ class Controller:
                         self.replicas.remove_replica(state, replica)
             if before != self._get_node_fingerprint():
                 self.events.notify_change()
+        self.backend.stop_monitor(node_id)
+
+    async def _request_capacity(self) -> None:
+        """Ray keeps one request for the whole cluster, so the grid sets it only while a model needs a node."""
+        if (bundles := self.scheduler.requested_bundles) != (self._requested_bundles or []):
+            async with self.clock.timeout(BACKEND_TIMEOUT_S):
+                await self.backend.request_capacity(bundles)
+            self._requested_bundles = bundles
+
+    async def _save_usage(self) -> None:
+        await self.clock.sleep(USAGE_INTERVAL_S)
+        self.events.history.write_usage_rows(self.clock.now())
 
     async def _sweep_orphans(self) -> None:
         """A call to Serve that timed out may take effect after the one that replaced it."""

@@ -27,14 +27,14 @@ def select_replicas_to_kill(state: DeploymentState, now: float, drain_timeout_s:
             continue
         status, long_call = replica.status, replica.find_long_call(now)
         is_blocking = state.goal in STOPPING_GOALS or replica.is_awaited(now)
-        is_overdue = is_blocking and now > replica.draining_since + drain_timeout_s
-        has_calls = bool(status.in_flight or long_call or replica.routing is Routing.DRAINING)
+        is_overdue = is_blocking and not replica.has_job and now > replica.draining_since + drain_timeout_s
+        has_calls = bool(status.in_flight or long_call or replica.has_job or replica.routing is Routing.DRAINING)
         if has_calls and (is_overdue or _is_grace_period_over(replica, now)):
-            calls = long_call or f"{status.in_flight} requests were in flight"
+            calls = replica.job or long_call or f"{status.in_flight} requests were in flight"
             kills.append(KillReplica(replica, f"ended a replica that did not finish draining: {calls}"))
         elif status.state is ReplicaState.FAILED and long_call and _is_blocked(replica, now):
             kills.append(KillReplica(replica, f"{long_call} and blocks the event loop"))
-        elif replica.routing is not Routing.NONE:
+        elif replica.routing is not Routing.NONE or (replica.has_job and replica.is_loaded):
             continue
         elif replica in state.terminating and _has_stopped(replica, now):
             kills.append(KillReplica(replica))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import uuid
 from collections import deque
 from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import replace
 
 from cortexgrid_nb.placement.snapshot import ResourceAssignment
@@ -15,6 +16,11 @@ from cortexgrid_nb.store.store import Store
 
 MAX_EVENTS = 500
 MAX_INTERVALS = 1000
+GRID = "(grid)"
+"""The cause of an event that no user or request has caused."""
+
+current_user: ContextVar[str] = ContextVar("current_user", default="")
+"""Who has made the API call that is running."""
 
 
 class EventLog:
@@ -33,8 +39,8 @@ class EventLog:
     async def wait_for_change(self, timeout_s: float) -> None:
         await self._changed.wait(timeout_s)
 
-    def record_event(self, model: str, kind: str, text: str) -> None:
-        self.events.append(event := Event(self._clock.now(), model, kind, text))
+    def record_event(self, model: str, kind: str, text: str, user: str = "") -> None:
+        self.events.append(event := Event(self._clock.now(), model, kind, text, current_user.get() or user or GRID))
         self.history.record_event(event)
         self.notify_change()
 

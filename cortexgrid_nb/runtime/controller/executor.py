@@ -11,7 +11,7 @@ from cortexgrid_nb.placement.snapshot import ResourceAssignment
 from cortexgrid_nb.records import format_gib
 from cortexgrid_nb.runtime.backend import Clock
 from cortexgrid_nb.runtime.controller import actions, record_edits
-from cortexgrid_nb.runtime.controller.event_log import EventLog
+from cortexgrid_nb.runtime.controller.event_log import GRID, EventLog, current_user
 from cortexgrid_nb.runtime.controller.nodes import NodeTracker
 from cortexgrid_nb.runtime.controller.state import DeploymentState, Goal, Instance, InstancePhase, Replica
 from cortexgrid_nb.runtime.messages import DEMAND_INTERVAL_S, ErrorKind, Outage, ReplicaSpec
@@ -39,6 +39,7 @@ class Executor:
 
     def apply_action(self, state: DeploymentState, action: actions.Action) -> None:
         now, current, incoming = self._clock.now(), state.current, state.incoming
+        state.caused_by = current_user.get() or state.caused_by
         match action:
             case actions.StartInstance():
                 self._start_instance(state, action, now)
@@ -63,7 +64,12 @@ class Executor:
                 self._adopt_replicas(state, action, now)
             case actions.SetQueuedCount():
                 state.queued_count, state.queued_until = action.count, now + QUEUED_COUNT_TTL_S
-                state.last_used = now
+                state.last_used, state.caused_by = now, action.caller or state.caused_by
+            case actions.SetCause():
+                state.caused_by = action.user
+            case actions.EndPin():
+                state.record = replace(state.record, pinned=False, pinned_until=None)
+                self._events.record_event(state.name, "unpinned", "its pin has expired")
             case actions.ClearFailures():
                 state.restart_reason, state.retry_at, state.start_error = "", 0, ""
             case actions.ForbidSuspension():
@@ -71,7 +77,7 @@ class Executor:
             case actions.AddReplicas():
                 assert current is not None
                 current.unbound, current.unbound_since = _create_specs(state, current.id, action.assignments), now
-                self._events.record_event(state.name, "scaled", f"growing to {current.replica_count} replicas")
+                self._record_event(state, "scaled", f"growing to {current.replica_count} replicas")
             case actions.RemoveReplicas():
                 self._remove_replicas(state, action, now)
             case actions.KillReplica():
@@ -105,7 +111,7 @@ class Executor:
 
     def _record_event(self, state: DeploymentState, kind: str, text: str) -> None:
         if text:
-            self._events.record_event(state.name, kind, text)
+            self._events.record_event(state.name, kind, text, GRID if kind in ("lost", "killed") else state.caused_by)
 
     def _record_pause(self, state: DeploymentState, kind: str, reason: str) -> None:
         self._record_event(state, kind, reason)

@@ -13,7 +13,7 @@ from cortexgrid_nb.errors import CortexGridError
 from cortexgrid_nb.protocol.schemas import Event
 from cortexgrid_nb.records import ModelRef
 from cortexgrid_nb.runtime.messages import LogRow, RequestRow
-from cortexgrid_nb.store.history import EVENTS, HistoryReader, HistoryWriter, get_log_stream, get_request_stream
+from cortexgrid_nb.store.history import EVENTS, USAGE, HistoryReader, HistoryWriter, get_log_stream, get_request_stream
 from cortexgrid_nb.store.store import Store
 
 BUCKET_BOUNDS_MS = (1, 2.5, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10_000, 30_000, 60_000, 300_000)
@@ -46,6 +46,8 @@ class HistoryRecorder:
         self.writer = HistoryWriter()
         self.counters: defaultdict[str, ModelCounters] = defaultdict(ModelCounters)
         self._store: Store | None = None
+        self._usage: defaultdict[tuple[str, str], list[float]] = defaultdict(lambda: [0, 0, 0])
+        """By model and owner: GiB seconds of GPU memory, requests and tokens that are not in a row yet."""
 
     def record_requests(self, ref: ModelRef, rows: Sequence[RequestRow]) -> None:
         if rows:
@@ -55,6 +57,17 @@ class HistoryRecorder:
             counters.requests.update(zip(callers, status_codes, strict=True))
             counters.latency.add_values(latencies_ms)
             counters.queue_time.add_values(queue_times_ms)
+
+    def add_usage(self, model: str, owner: str, gib_s: float = 0, request_count: int = 0, token_count: int = 0) -> None:
+        if gib_s or request_count or token_count:
+            amounts = self._usage[model, owner]
+            amounts[:] = amounts[0] + gib_s, amounts[1] + request_count, amounts[2] + token_count
+
+    def write_usage_rows(self, now: float) -> None:
+        self.writer.append_rows(
+            USAGE, [(now, *key, round(gib_s, 3), *rest) for key, (gib_s, *rest) in self._usage.items()]
+        )
+        self._usage.clear()
 
     def record_logs(self, ref: ModelRef, rows: Sequence[LogRow]) -> None:
         self.writer.append_rows(get_log_stream(ref), rows)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
+from cortexgrid_nb.placement.fit import get_reserved_mib
 from cortexgrid_nb.placement.snapshot import WHOLE, Allocation, Node, ResourceAssignment
 from cortexgrid_nb.runtime.backend import Clock, NodeResources
 from cortexgrid_nb.runtime.controller.leases import RESOURCE_PROPAGATION_DELAY_S, LeaseManager
@@ -22,6 +23,7 @@ class NodeTracker:
         self._clock, self._leases = clock, leases
         self.nodes: dict[str, Node] = {}
         self.reports: dict[str, NodeReport] = {}
+        self.drained_names: Collection[str] = ()
         self._advertised: dict[str, Node] = {}
         self._host_allocations: dict[str, Allocation] = {}
         self._process_allocations: dict[str, list[Allocation]] = {}
@@ -97,6 +99,19 @@ class NodeTracker:
                         ResourceAssignment(node.id, (gpu_id,), 0, mib), holder="another process", holder_pid=-1
                     )
 
+    def set_drained_names(self, names: Collection[str]) -> None:
+        if names != self.drained_names:
+            self.drained_names = names
+            self._update_nodes()
+
+    def list_names(self, node_id: str) -> set[str]:
+        """Return each name that means the node: its own, its id and its machine's."""
+        node, report = self._advertised[node_id], self.reports.get(node_id)
+        return {node.name, node.id, *([report.machine.hostname] if report else ())}
+
+    def get_reserved_mib(self, assignment: ResourceAssignment) -> int:
+        return get_reserved_mib(assignment, self.nodes[assignment.node])
+
     def get_gpu_uuids(self, assignment: ResourceAssignment) -> tuple[str, ...]:
         return tuple(self.reports[assignment.node].gpu_uuids[gpu_id] for gpu_id in assignment.gpu_ids)
 
@@ -115,5 +130,7 @@ class NodeTracker:
             measured_mib = min((gpu.total_mib for gpu in report.gpus if not gpu.error), default=0) if report else 0
             size_mib = node.gpu_memory_mib or measured_mib
             gpu_count = min(node.gpu_count, len(report.gpu_uuids)) if report and size_mib else 0
-            nodes[node.id] = replace(node, gpu_count=gpu_count, gpu_memory_mib=size_mib if gpu_count else 0)
+            is_drained = not self.list_names(node.id).isdisjoint(self.drained_names)
+            size_mib = size_mib if gpu_count else 0
+            nodes[node.id] = replace(node, gpu_count=gpu_count, gpu_memory_mib=size_mib, is_drained=is_drained)
         self.nodes = nodes

@@ -30,7 +30,7 @@ def render_metrics(controller: Controller, key: bytes) -> bytes | None:
         for state in controller.states.values()
         if is_credential or authorize_caller(key, create_model_access(state.record, named_keys), is_public=False)
     ]
-    if not (states or is_credential or hash_key(key) in {named_key.digest for named_key in named_keys}):
+    if not (states or is_credential or hash_key(key) in {k.digest for k in named_keys if not k.has_expired}):
         return None
     return generate_latest(_Collector(controller, states))
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from cortexgrid_nb.placement.snapshot import Policy
+from cortexgrid_nb.records import format_duration
 from cortexgrid_nb.runtime.controller.actions import (
     Action,
     BackOff,
     CancelStart,
     CommitUpdate,
     DropInstance,
+    EndPin,
     FailRelease,
     ForbidSuspension,
     KillReplica,
@@ -18,11 +21,13 @@ from cortexgrid_nb.runtime.controller.actions import (
     RemoveDeployment,
     RemoveReplicas,
     RequestRestart,
+    SetCause,
     SetGoal,
     SetQueuedCount,
     Transition,
 )
 from cortexgrid_nb.runtime.controller.drains import REPLICA_GRACE_S, select_replicas_to_kill
+from cortexgrid_nb.runtime.controller.event_log import GRID
 from cortexgrid_nb.runtime.controller.state import (
     AWAITED_TTL_S,
     STALL_AFTER_S,
@@ -53,7 +58,8 @@ MAX_START_ATTEMPTS = 3
 @dataclass(frozen=True)
 class Context:
     now: float
-    drain_timeout_s: float
+    policy: Policy
+    drained_node_ids: Collection[str]
     can_suspend: Callable[[DeploymentState], bool]
 
 
@@ -61,8 +67,10 @@ def reconcile(state: DeploymentState, context: Context) -> list[Action]:
     """Return the actions of one step. The caller applies them and asks again, until there are none."""
     if state.queued_count and context.now > state.queued_until:
         return [SetQueuedCount(0)]
+    if state.record.pinned_until and context.now > state.record.pinned_until:
+        return [EndPin()]
     return (
-        list[Action](select_replicas_to_kill(state, context.now, context.drain_timeout_s))
+        list[Action](select_replicas_to_kill(state, context.now, context.policy.drain_timeout_s))
         or (_reconcile_incoming(state, state.incoming, context) if state.incoming else [])
         or (_reconcile_current(state, state.current, context) if state.current else [])
         or _reconcile_goal(state)
@@ -79,6 +87,8 @@ def _reconcile_incoming(state: DeploymentState, incoming: Instance, context: Con
     release, newest = incoming.release, state.newest_release
     # A start continues after its caller has left, or a caller with a short timeout could never succeed.
     if state.goal in STOPPING_GOALS or newest is None or newest.id != release.id:
+        return [CancelStart()]
+    if not set(_list_nodes(incoming)).isdisjoint(context.drained_node_ids):
         return [CancelStart()]
     errors = [incoming.error, *(replica.status.error for replica in incoming.replicas)]
     if error := next(filter(None, errors), None):
@@ -98,7 +108,7 @@ def _reconcile_incoming(state: DeploymentState, incoming: Instance, context: Con
         return [CancelStart(), FailRelease(release, error)]
     for replica in incoming.replicas:
         call = replica.find_long_call(context.now)
-        if call and replica.is_awaited(context.now) and call.age_s > context.drain_timeout_s:
+        if call and replica.is_awaited(context.now) and call.age_s > context.policy.drain_timeout_s:
             message = f"{call.stack}\n{call} while another model waited; the limit is drain_timeout_s".lstrip()
             return [CancelStart(), FailRelease(release, ReplicaError(ErrorKind.MODEL, message))]
     if incoming.unbound and context.now > incoming.unbound_since + REPLICA_START_TIMEOUT_S:
@@ -113,6 +123,7 @@ def _reconcile_current(state: DeploymentState, current: Instance, context: Conte
         _reconcile_faults(state, current, context)
         or _reconcile_progress(state, current, context)
         or _reconcile_pause(state, current, context)
+        or _reconcile_drained_nodes(state, current, context)
         or (_reconcile_update(state, current, context) if current.state is InstancePhase.RUNNING else [])
         or _reconcile_replica_count(state, current)
     )
@@ -184,7 +195,39 @@ def _reconcile_pause(state: DeploymentState, current: Instance, context: Context
         return [DropInstance("paused", "paused by request")]
     if state.goal is Goal.SUSPEND and current.state is InstancePhase.RUNNING:
         return [pause_model(state, "paused by request", context)]
+    if current.state is not InstancePhase.RUNNING or state.record.candidate or state.incoming:
+        return []
+    if state.record.is_disabled:
+        return [pause_model(state, "paused by request", context)]
+    timeout_s = _get_idle_timeout(state, current, context.policy)
+    if timeout_s and context.now > state.last_used + timeout_s and state.goal is Goal.NONE:
+        has_work = state.queued_job_count or any(
+            r.status.in_flight or r.status.long_call or r.has_job for r in current.replicas
+        )
+        reason = f"paused after {format_duration(timeout_s)} without a call"
+        return [] if has_work else [SetCause(GRID), pause_model(state, reason, context)]
     return []
+
+
+def _get_idle_timeout(state: DeploymentState, current: Instance, policy: Policy) -> float:
+    has_gpu = any(replica.assignment and replica.assignment.gpu_ids for replica in current.replicas)
+    return current.release.idle_timeout or (policy.idle_timeout_s if has_gpu and not state.record.pinned else 0)
+
+
+def _list_nodes(instance: Instance) -> list[str]:
+    return [replica.node for replica in instance.replicas] + [spec.assignment.node for spec in instance.unbound]
+
+
+def _reconcile_drained_nodes(state: DeploymentState, current: Instance, context: Context) -> list[Action]:
+    """A running model starts elsewhere first. The scheduler unloads it if that has to wait."""
+    drained = context.drained_node_ids
+    if not drained or set(_list_nodes(current)).isdisjoint(drained) or current.restart_reason:
+        return []
+    if current.state is not InstancePhase.RUNNING:
+        return [DropInstance("unloaded", f"{state.pause_reason}; then its node was drained")]
+    if any(replica.node not in drained for replica in current.loaded_replicas):
+        return [RemoveReplicas(tuple(r for r in current.replicas if r.node in drained), "left a drained node")]
+    return [RequestRestart("its node is drained")]
 
 
 def _reconcile_update(state: DeploymentState, current: Instance, context: Context) -> list[Action]:
@@ -195,7 +238,7 @@ def _reconcile_update(state: DeploymentState, current: Instance, context: Contex
         if replica.is_holding_gil(context.now):  # its call began at most one report interval after its last status
             call, grace_s = replica.find_long_call(context.now), IDLE_REPORT_INTERVAL_S
         # The replica enforces the timeout itself, unless its event loop is blocked.
-        if timeout_s and call and not replica.is_being_killed and call.age_s > timeout_s + grace_s:
+        if timeout_s and call and not (replica.is_being_killed or replica.has_job) and call.age_s > timeout_s + grace_s:
             return [KillReplica(replica, f"{call}, beyond request_timeout={timeout_s:g}")]
     if release is None or not state.can_update_in_place:
         return []
@@ -226,17 +269,22 @@ def _explain_stuck_switch(replica: Replica, release: Release, now: float) -> str
 
 
 def _reconcile_replica_count(state: DeploymentState, current: Instance) -> list[Action]:
-    max_count = state.record.num_replicas if current.state is InstancePhase.RUNNING else 1
+    max_count = state.target_replica_count if current.state is InstancePhase.RUNNING else 1
     if state.incoming or current.replica_count <= max_count:
         return []
-    return [RemoveReplicas(tuple(sorted(current.replicas, key=lambda replica: not replica.is_loaded)[max_count:]))]
+    ordered = sorted(current.replicas, key=lambda replica: (not replica.is_loaded, not replica.has_job))
+    return [RemoveReplicas(tuple(ordered[max_count:]), f"shrinking to {max_count} replica{'s' * (max_count > 1)}")]
 
 
 def _reconcile_goal(state: DeploymentState) -> list[Action]:
     if state.goal is Goal.DELETE:
         return [] if state.instances or state.terminating else [RemoveDeployment()]
     if state.goal is Goal.RUN:
-        is_reached = state.is_failed or (state.is_in(InstancePhase.RUNNING) and state.can_update_in_place)
+        is_reached = (
+            state.is_failed
+            or state.record.is_disabled
+            or (state.is_in(InstancePhase.RUNNING) and state.can_update_in_place)
+        )
     elif state.goal is Goal.SUSPEND:
         is_reached = state.is_paused
     else:

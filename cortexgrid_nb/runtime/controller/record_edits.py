@@ -86,4 +86,5 @@ def _apply_options(record: DeploymentRecord) -> DeploymentRecord:
     if options.num_replicas is not None:
         record = replace(record, num_replicas=options.num_replicas, deployed_num_replicas=options.num_replicas)
     pinned = record.pinned if options.pinned is None else options.pinned
-    return replace(record, pinned=pinned, candidate_options=ScalingOptions())
+    pinned_until = record.pinned_until if options.pinned is None else None
+    return replace(record, pinned=pinned, pinned_until=pinned_until, candidate_options=ScalingOptions())

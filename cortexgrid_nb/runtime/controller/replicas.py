@@ -33,6 +33,8 @@ def sum_usage(state: DeploymentState) -> Usage:
         round(sum(usage.per_second for usage in usages), 1),
         next((usage.latency_ms for usage in reversed(usages) if usage.latency_ms is not None), None),
         max(usage.peak_vram_mib or 0 for usage in usages) or None,
+        sum(usage.tokens for usage in usages),
+        round(sum(usage.tokens_per_second for usage in usages), 1),
     )
 
 
@@ -54,6 +56,10 @@ class ReplicaTracker:
         previous = replica.status
         self._events.history.record_logs(state.record.ref, status.logs)
         self._events.history.record_requests(state.record.ref, status.requests)
+        token_count = max(status.usage.tokens - previous.usage.tokens, 0)
+        self._events.history.add_usage(state.name, state.record.owner, 0, len(status.requests), token_count)
+        if state.current and state.current.release.min_replicas:
+            state.load.add_requests(status.requests, state.current.state_since)
         state.log_count += len(status.logs)
         if status.sequence < previous.sequence:
             return
@@ -103,7 +109,12 @@ class ReplicaTracker:
             return
         past, own = state.past_usage, replica.status.usage
         state.past_usage = replace(
-            sum_usage(state), requests=past.requests + own.requests, errors=past.errors + own.errors, per_second=0
+            sum_usage(state),
+            requests=past.requests + own.requests,
+            errors=past.errors + own.errors,
+            per_second=0,
+            tokens=past.tokens + own.tokens,
+            tokens_per_second=0,
         )
         if replica in state.terminating:
             state.terminating.remove(replica)

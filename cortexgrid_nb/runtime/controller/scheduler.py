@@ -12,18 +12,23 @@ from cortexgrid_nb.placement.snapshot import Allocation, Decision, Policy, Resou
 from cortexgrid_nb.records import format_duration
 from cortexgrid_nb.runtime.backend import Clock
 from cortexgrid_nb.runtime.controller import actions, allocations, host_memory
+from cortexgrid_nb.runtime.controller.capacity import Bundle, list_requested_bundles
 from cortexgrid_nb.runtime.controller.dependencies import create_call_graph
-from cortexgrid_nb.runtime.controller.event_log import EventLog
+from cortexgrid_nb.runtime.controller.event_log import GRID, EventLog
 from cortexgrid_nb.runtime.controller.executor import Executor
+from cortexgrid_nb.runtime.controller.jobs import JobManager
 from cortexgrid_nb.runtime.controller.leases import GPUKey, LeaseManager
 from cortexgrid_nb.runtime.controller.nodes import NodeTracker
 from cortexgrid_nb.runtime.controller.reconcile import Context, pause_model, reconcile
+from cortexgrid_nb.runtime.controller.reservations import ReservationManager
 from cortexgrid_nb.runtime.controller.state import DeploymentState, Goal, InstancePhase, Replica
 from cortexgrid_nb.runtime.controller.targets import update_replica_target
 from cortexgrid_nb.store.keys import NamedKey
 
 MAX_STEPS_PER_ROUND = 10
 MEMORY_LIMIT_STEP_MIB = 256
+RESERVATIONS = "(reservations)"
+"""Stands for the model in the usage of reservations."""
 
 
 def _list_gpus(*assignments: ResourceAssignment) -> set[GPUKey]:
@@ -38,22 +43,34 @@ class Scheduler:
         events: EventLog,
         nodes: NodeTracker,
         leases: LeaseManager,
+        jobs: JobManager,
+        reservations: ReservationManager,
     ) -> None:
         self.policy = Policy()
+        self.requested_bundles: list[Bundle] = []
+        self._jobs, self._reservations, self._metered_at = jobs, reservations, clock.now()
         self.named_keys: dict[str, NamedKey] = {}
         self.executor = Executor(clock, events, nodes, states.pop)
         self._states, self._clock, self._events, self._nodes, self._leases = states, clock, events, nodes, leases
 
     def run_round(self) -> None:
+        self._nodes.set_drained_names(self.policy.drained_nodes)
         context = self._create_context()
+        self._jobs.observe_jobs()
         for state in list(self._states.values()):
+            self._follow_load(state, context.now)
             self._reconcile_deployment(state, context)
         for state in host_memory.select_over_budget(self._states.values(), self._nodes, self.policy, context.now):
             self._unload_model(state, "the host memory for suspended models (suspend_ram_gb) is full")
         planned_gpus = self._plan_placements(context)
-        held = list(self._iterate_allocations(context.now))
-        self._leases.sync_leases(planned_gpus | _list_gpus(*(a.assignment for a, _ in held)), self._nodes.nodes)
+        waits_s = [context.now - s.pending_since for s in self._states.values() if s.pending_since is not None]
+        self._jobs.dispatch_jobs(has_overdue_model=max(waits_s, default=-1) >= self.policy.turn_after_s)
+        self._reservations.sync_reservations()
+        held, reserved = list(self._iterate_allocations(context.now)), list(self._reservations.iterate_allocations())
+        used_gpus = _list_gpus(*(a.assignment for a, _ in held), *(a.assignment for a in reserved))
+        self._leases.sync_leases(planned_gpus | used_gpus, self._nodes.nodes)
         self._events.record_allocations({r.id: (a.model or "", a.assignment) for a, r in held if r and r.holds_gpu})
+        self._meter_usage([*(a for a, replica in held if replica), *reserved], context.now)
         self._update_targets(held, context.now)
 
     def create_snapshot(self) -> Snapshot:
@@ -65,12 +82,39 @@ class Scheduler:
                 running[name] = allocations.describe_running(state, now, self.policy, can_suspend=can_suspend)
             if (release := state.pending_release) and now >= state.retry_at:
                 pending.append(allocations.describe_pending(state, release, nodes, now))
-        held = (*self._nodes.iterate_external_allocations(), *(a for a, _ in self._iterate_allocations(now)))
+        pending += self._reservations.list_pending()
+        held = (*self._list_external_allocations(), *(a for a, _ in self._iterate_allocations(now)))
         return Snapshot(nodes, held, running, tuple(pending), self.policy, create_call_graph(self._states, nodes))
 
     def _create_context(self) -> Context:
         can_suspend = partial(host_memory.can_suspend, nodes=self._nodes, policy=self.policy)
-        return Context(self._clock.now(), self.policy.drain_timeout_s, can_suspend)
+        drained_ids = {node.id for node in self._nodes.nodes.values() if node.is_drained}
+        return Context(self._clock.now(), self.policy, drained_ids, can_suspend)
+
+    def _list_external_allocations(self) -> list[Allocation]:
+        processes = self._reservations.discount_holders(list(self._nodes.iterate_external_allocations()))
+        return [*processes, *self._reservations.iterate_allocations()]
+
+    def _follow_load(self, state: DeploymentState, now: float) -> None:
+        if (current := state.current) and current.release.min_replicas:
+            in_flight, count = sum(r.status.in_flight for r in current.replicas), state.target_replica_count
+            job_count = state.queued_job_count + sum(replica.has_job for replica in current.replicas)
+            state.load.update_count(now, len(current.loaded_replicas), in_flight, job_count)
+            if state.target_replica_count != count:
+                self.executor.apply_action(state, actions.SetCause(GRID))
+
+    def _meter_usage(self, held: list[Allocation], now: float) -> None:
+        elapsed_s, self._metered_at = now - self._metered_at, now
+        for allocation in held:
+            gib = self._nodes.get_reserved_mib(allocation.assignment) * len(allocation.assignment.gpu_ids) / 1024
+            if allocation.model:
+                self._events.history.add_usage(
+                    allocation.model, self._states[allocation.model].record.owner, gib * elapsed_s
+                )
+            else:
+                self._events.history.add_usage(
+                    RESERVATIONS, self._reservations.find_owner(allocation.holder), gib * elapsed_s
+                )
 
     def _iterate_allocations(self, now: float) -> Iterator[tuple[Allocation, Replica | None]]:
         for state in self._states.values():
@@ -96,10 +140,10 @@ class Scheduler:
         incomplete = [
             s
             for s in states.values()
-            if s.current and s.is_in(InstancePhase.RUNNING) and s.current.replica_count < s.record.num_replicas
+            if s.current and s.is_in(InstancePhase.RUNNING) and s.current.replica_count < s.target_replica_count
         ]
-        unfinished = set[str]()
-        if incomplete or any(state.pending_release for state in states.values()):
+        unfinished, self.requested_bundles = set[str](), []
+        if incomplete or self._reservations.list_pending() or any(state.pending_release for state in states.values()):
             snapshot = self.create_snapshot()
             growing = {
                 state.name: allocations.get_requirements(state, state.current.release, snapshot.nodes)
@@ -110,7 +154,17 @@ class Scheduler:
             result = plan(snapshot, context.now, growing)
             for decision in result.decisions.values():
                 planned_gpus |= _list_gpus(*decision.assignments)
-                self._apply_decision(decision, snapshot, context)
+                if decision.model in states:
+                    self._apply_decision(decision, snapshot, context)
+                else:
+                    self._preempt_victims(decision, self._reservations.find_owner(decision.model), snapshot, context)
+                    holds_leases = self._leases.holds_leases(_list_gpus(*decision.assignments))
+                    self._reservations.apply_decision(decision, holds_leases=holds_leases)
+            if any(node.is_autoscaled for node in snapshot.nodes):
+                blocked = [
+                    p for p in snapshot.pending if p.model in states and not result.decisions[p.model].assignments
+                ]
+                self.requested_bundles = list_requested_bundles(snapshot, [pending.requirements for pending in blocked])
             for name, assignments in result.grow.items():
                 planned_gpus |= _list_gpus(*assignments)
                 unfinished.add(name)
@@ -126,18 +180,16 @@ class Scheduler:
         state, now = self._states[decision.model], context.now
         if decision.reason != state.pending_reason:
             if decision.reason and not decision.assignments and not state.pending_reason:
-                self._events.record_event(state.name, "waiting", f"waiting for {decision.reason}")
+                self._events.record_event(state.name, "waiting", f"waiting for {decision.reason}", state.caused_by)
             state.pending_reason = decision.reason
             self._events.notify_change()
-        for name in decision.pause:
-            victim, running = self._states[name], snapshot.running[name]
-            if victim.current and victim.is_in(InstancePhase.RUNNING):
-                waited = format_duration(now - (state.pending_since or now))
-                idle = f"idle {format_duration(now - running.last_used)}"
-                cause = f"busy, but that one had waited {waited}" if is_busy(running, snapshot, now) else idle
-                self.executor.apply_action(victim, pause_model(victim, f"paused for {state.name}; {cause}", context))
-        if decision.shrink or decision.awaited:
-            self._release_allocations(decision, now)
+        self._preempt_victims(decision, state.caused_by, snapshot, context)
+        if (
+            not decision.assignments
+            and state.current
+            and any(r.node in context.drained_node_ids for r in state.current.replicas)
+        ):
+            self.executor.apply_action(state, actions.DropInstance("unloaded", "unloaded, since its node is drained"))
         if not decision.assignments or not (release := state.pending_release):
             return
         if decision.vacate and state.is_in(InstancePhase.RUNNING, InstancePhase.RESUMING):
@@ -155,6 +207,24 @@ class Scheduler:
                 self.executor.apply_action(state, actions.Transition(InstancePhase.RESUMING))
         else:
             self.executor.apply_action(state, actions.StartInstance(release, decision.assignments))
+
+    def _preempt_victims(self, decision: Decision, user: str, snapshot: Snapshot, context: Context) -> None:
+        now, pending = context.now, self._states.get(decision.model)
+        for name in decision.pause:
+            victim, running = self._states[name], snapshot.running[name]
+            if victim.is_in(InstancePhase.RUNNING):
+                cause = (
+                    "between jobs" if running.is_between_jobs else f"idle {format_duration(now - running.last_used)}"
+                )
+                if is_busy(running, snapshot, now):
+                    waited_s = now - (pending.pending_since or now) if pending else None
+                    cause = "busy" if waited_s is None else f"busy, but that one had waited {format_duration(waited_s)}"
+                self.executor.apply_action(victim, actions.SetCause(user))
+                self.executor.apply_action(
+                    victim, pause_model(victim, f"paused for {decision.model}; {cause}", context)
+                )
+        if decision.shrink or decision.awaited:
+            self._release_allocations(decision, now)
 
     def _release_allocations(self, decision: Decision, now: float) -> None:
         """Stop the extra replicas that a decision needs, and start the drain timeout of the stalled ones."""
@@ -198,7 +268,7 @@ class Scheduler:
         nodes, reserved_mib = self._nodes.nodes, defaultdict[GPUKey, int](int)
         own_mib: dict[Replica | None, int] = {}
         keys = self.named_keys.values()
-        for allocation, replica in (*held, *((a, None) for a in self._nodes.iterate_external_allocations())):
+        for allocation, replica in (*held, *((a, None) for a in self._list_external_allocations())):
             own_mib[replica] = get_reserved_mib(allocation.assignment, nodes[allocation.assignment.node])
             for gpu in _list_gpus(allocation.assignment):
                 reserved_mib[gpu] += own_mib[replica]

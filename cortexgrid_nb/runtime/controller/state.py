@@ -9,6 +9,7 @@ from enum import StrEnum, auto
 from cortexgrid_nb.placement.snapshot import ResourceAssignment
 from cortexgrid_nb.protocol.schemas import RunningCall, Usage
 from cortexgrid_nb.records import ModelRequirements
+from cortexgrid_nb.runtime.controller.load import LoadTracker
 from cortexgrid_nb.runtime.messages import (
     IDLE_REPORT_INTERVAL_S,
     Outage,
@@ -19,6 +20,7 @@ from cortexgrid_nb.runtime.messages import (
     ReplicaTargetState,
 )
 from cortexgrid_nb.store.documents import DeploymentRecord, Release
+from cortexgrid_nb.store.jobs import JobRecord
 
 STALL_AFTER_S = 2.0
 """A drain that takes longer than this is stalled, and the planner looks for capacity elsewhere."""
@@ -100,6 +102,8 @@ class Replica:
     node_report_count: int = 0
     """The reports of its node's monitor since its own last status."""
     crash_cause: str = ""
+    job: JobRecord | None = None
+    """It is sent to the replica once it is stored as running."""
 
     @property
     def id(self) -> str:
@@ -116,6 +120,11 @@ class Replica:
     @property
     def is_loaded(self) -> bool:
         return self.status.state not in UNLOADED_STATES
+
+    @property
+    def has_job(self) -> bool:
+        """A job that was cancelled counts until it has stopped."""
+        return self.job is not None or (self.status.job is not None and not self.status.job.is_finished)
 
     def is_awaited(self, now: float) -> bool:
         return now < self.awaited_at + AWAITED_TTL_S
@@ -136,7 +145,7 @@ class Replica:
 
     def is_stalled(self, now: float) -> bool:
         is_overdue = self.draining_since is not None and now > self.draining_since + STALL_AFTER_S
-        return is_overdue and self.find_long_call(now) is not None
+        return is_overdue and not self.has_job and self.find_long_call(now) is not None
 
 
 @dataclass
@@ -185,6 +194,9 @@ class DeploymentState:
 
         self.queued_count, self.queued_until = 0, 0.0
         """The requests that wait in the gateway, and when that report expires."""
+        self.queued_job_count, self.load = 0, LoadTracker()
+        self.caused_by = ""
+        """The user or the caller whose command or request it last had, or for whose model it was preempted."""
         self.pending_since: float | None = None
         self.pending_reason = ""
         self.pause_reason = "paused since the grid started"
@@ -243,7 +255,8 @@ class DeploymentState:
     @property
     def routed_replicas(self) -> list[Replica]:
         """Those that should have a route."""
-        return self.current.loaded_replicas if self.current and self.current.state is InstancePhase.RUNNING else []
+        is_serving = self.is_in(InstancePhase.RUNNING) and not self.record.is_disabled
+        return self.current.loaded_replicas if self.current and is_serving else []
 
     @property
     def is_routed(self) -> bool:
@@ -268,12 +281,19 @@ class DeploymentState:
             return None
         if self.current and not self.is_in(InstancePhase.SUSPENDED):
             return None if self.can_update_in_place else self.newest_release
-        is_requested = self.record.candidate or self.goal is Goal.RUN or self.queued_count
+        has_demand = self.goal is Goal.RUN or self.queued_count or self.queued_job_count
+        is_requested = self.record.candidate or (has_demand and not self.record.is_disabled)
         return self.newest_release if is_requested else None
 
     def get_target_replica_count(self, release: Release) -> int:
         record = self.record
-        return (record.candidate_options.num_replicas if release is record.candidate else None) or record.num_replicas
+        count = (record.candidate_options.num_replicas if release is record.candidate else None) or record.num_replicas
+        return min(max(self.load.desired_count, release.min_replicas), count) if release.min_replicas else count
+
+    @property
+    def target_replica_count(self) -> int:
+        """That of the current instance, while it runs."""
+        return self.get_target_replica_count(self.current.release) if self.current else self.record.num_replicas
 
     def get_environment(self, release: Release) -> dict[str, str] | None:
         return self.record.environments.get(release.environment or "")

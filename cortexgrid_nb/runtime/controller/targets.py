@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterable
 from dataclasses import replace
 
+from cortexgrid_nb.records import JobPhase
 from cortexgrid_nb.runtime.access import create_model_access
 from cortexgrid_nb.runtime.controller.state import DeploymentState, InstancePhase, Replica, Routing
 from cortexgrid_nb.runtime.messages import ReplicaMode, ReplicaTargetState
@@ -24,7 +25,7 @@ def _get_mode(state: DeploymentState, replica: Replica) -> tuple[ReplicaMode, Re
     else:
         is_updating = current.state is InstancePhase.RUNNING and state.can_update_in_place and replica.is_loaded
         return ReplicaMode.SERVE, state.newest_release if is_updating else current.release
-    return final_mode if replica.routing is Routing.NONE else ReplicaMode.DRAIN, None
+    return final_mode if replica.routing is Routing.NONE and not replica.has_job else ReplicaMode.DRAIN, None
 
 
 def update_replica_target(
@@ -37,11 +38,16 @@ def update_replica_target(
 ) -> None:
     """Set `replica.target`, and notify the replica if it has changed."""
     (mode, release), previous = _get_mode(state, replica), replica.target
-    if mode is ReplicaMode.DRAIN and replica.routing is not Routing.DRAINING:
+    if mode is ReplicaMode.DRAIN and replica.routing in (Routing.PENDING, Routing.ACTIVE):
         return  # a route changes before the replica does
     is_forced = replica.grace_period_s is not None
-    is_same = previous and (previous.mode, previous.release, previous.is_forced) == (mode, release, is_forced)
-    if previous and is_same:
+    job = replica.job if replica.job and replica.job.phase is JobPhase.RUNNING else None
+    if previous and (previous.mode, previous.release, previous.job, previous.is_forced) == (
+        mode,
+        release,
+        job,
+        is_forced,
+    ):
         if previous.memory_limits_mib == memory_limits_mib:
             return
         replica.target = replace(previous, memory_limits_mib=memory_limits_mib)
@@ -51,6 +57,7 @@ def update_replica_target(
             revision=uuid.uuid4().hex,
             mode=mode,
             release=release,
+            job=job,
             is_forced=is_forced,
             access=previous.access if previous else create_model_access(state.record, named_keys),
             report_id=previous.report_id if previous else uuid.uuid4().hex,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+from cortexgrid_nb.placement.plan import list_names
 from cortexgrid_nb.placement.snapshot import Node
 from cortexgrid_nb.protocol.schemas import READY_MESSAGE, ModelView, RunningCall
 from cortexgrid_nb.records import ReplicaPlacement, ServingPhase, format_duration
@@ -22,13 +23,15 @@ def _format_estimate(seconds: float) -> str:
 def find_long_call(state: DeploymentState, now: float) -> RunningCall | None:
     calls = []
     for replica in state.replicas:
-        if call := replica.find_long_call(now):
+        if not replica.job and (call := replica.find_long_call(now)):
             is_replaced = replica in state.terminating and state.is_in(InstancePhase.RUNNING)
             calls.append(replace(call, name=f"{call.name} in a replaced process") if is_replaced else call)
     return max(calls, key=lambda call: call.age_s, default=None)
 
 
 def _describe_pause(state: DeploymentState) -> str:
+    if state.record.is_disabled:
+        return "disabled; every call gets a 503 until enable()"
     if state.current and state.is_in(InstancePhase.SUSPENDED):
         duration = _format_estimate(estimate_resume_duration(state, state.current))
         return f"{state.pause_reason}; suspended, a request resumes it in {duration}"
@@ -70,9 +73,9 @@ def describe_phase(state: DeploymentState, now: float) -> tuple[ServingPhase, st
     ready_count = len(current.loaded_replicas)
     if not ready_count:
         return ServingPhase.UNHEALTHY, "its replica was lost; starting another"
-    if ready_count < record.num_replicas:
+    if ready_count < state.target_replica_count:
         rest = "starting" if current.replica_count > ready_count else "waiting for free capacity"
-        return ServingPhase.RUNNING, f"{ready_count} of {record.num_replicas} replicas; the rest are {rest}"
+        return ServingPhase.RUNNING, f"{ready_count} of {state.target_replica_count} replicas; the rest are {rest}"
     return ServingPhase.RUNNING, READY_MESSAGE
 
 
@@ -82,7 +85,9 @@ def _describe_status(state: DeploymentState, now: float) -> tuple[ServingPhase, 
     failure = state.record.failure
     if failure and phase in (ServingPhase.RUNNING, ServingPhase.PAUSED):
         message += f"; version {failure.release.version} failed: {failure.message.splitlines()[-1]}"
-    if (call := find_long_call(state, now)) and phase is not ServingPhase.FAILED:
+    if jobs := [replica.job for replica in state.replicas if replica.job]:
+        message += f"; running {list_names(map(str, jobs))}"
+    elif (call := find_long_call(state, now)) and phase is not ServingPhase.FAILED:
         message = f"{call.stack}\n{message}; {call}".lstrip()
     return phase, message
 
@@ -99,13 +104,13 @@ def _is_settled(state: DeploymentState, now: float) -> bool:
         current.state is not InstancePhase.RUNNING
         or current.unbound
         or current.error
-        or current.replica_count > state.record.num_replicas
+        or current.replica_count > state.target_replica_count
     ):
         return False
     return all(
         r.is_loaded
         and r.status.release_id == current.release.id
-        and r.routing is Routing.ACTIVE
+        and (r.routing is Routing.ACTIVE or state.record.is_disabled)
         and not r.is_being_killed
         and (r.has_acknowledged or r.is_silent(now))
         for r in current.replicas
@@ -136,6 +141,8 @@ def create_model_view(
         failure=record.failure,
         num_replicas=record.num_replicas,
         pinned=record.pinned,
+        pinned_until=record.pinned_until,
+        is_disabled=record.is_disabled,
         rollback_version=record.history[-1].version if record.history else None,
         vram_mib=sum(
             r.status.vram_mib * len(r.assignment.gpu_ids) for r in state.replicas if r.assignment and r.holds_gpu

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+from collections import Counter
+from collections.abc import Iterator
 from functools import partial
 
 from starlette.requests import ClientDisconnect
@@ -11,15 +13,16 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cortexgrid_nb.errors import InvalidRequest, ServiceError
 from cortexgrid_nb.protocol import openai
-from cortexgrid_nb.protocol.schemas import CONTROLLER_ROUTE, METRICS_ROUTE
+from cortexgrid_nb.protocol.schemas import CONTROLLER_ROUTE, JOBS_ROUTE, METRICS_ROUTE, USER_HEADER
 from cortexgrid_nb.records import ROUTE_ROOT, ModelRef
 from cortexgrid_nb.relay import Relay, RelayFailed, prepend_messages, run_until_first_completes
 from cortexgrid_nb.runtime import asgi
 from cortexgrid_nb.runtime.access import ANONYMOUS_CALLER, Caller, authorize_caller
 from cortexgrid_nb.runtime.backend import Clock
+from cortexgrid_nb.runtime.bodies import read_until_disconnect, spool_body
 from cortexgrid_nb.runtime.cors import add_cors
 from cortexgrid_nb.runtime.gateway import openai_router
-from cortexgrid_nb.runtime.gateway.bodies import read_until_disconnect, spool_body
+from cortexgrid_nb.runtime.gateway.jobs import JobRoutes, is_job_request
 from cortexgrid_nb.runtime.gateway.queue import RequestQueue
 from cortexgrid_nb.runtime.http_error import HTTPError, ReplicaLost
 from cortexgrid_nb.runtime.messages import (
@@ -30,6 +33,8 @@ from cortexgrid_nb.runtime.messages import (
     ControllerLink,
 )
 from cortexgrid_nb.runtime.static_pages import serve_docs_page, serve_model_list
+from cortexgrid_nb.store.keys import hash_key
+from cortexgrid_nb.store.store import Store
 
 RETURNED_REQUEST_DELAY_S = 1.0
 """A relayed request comes back if its model has just paused. It waits at most this long for the catalog to say so."""
@@ -53,16 +58,20 @@ def _authorize_caller(scope: Scope, entry: CatalogEntry) -> Caller | None:
 
 
 class Gateway:
-    def __init__(self, controller: ControllerLink, clock: Clock, router: Relay) -> None:
+    def __init__(self, controller: ControllerLink, clock: Clock, router: Relay, store: Store) -> None:
         self.queue = RequestQueue(controller, clock)
         self._controller, self._clock, self._router = controller, clock, router
-        self._accepted_digest = b""
+        self._jobs, self._accepted_digest = JobRoutes(controller, store), b""
+        self._active_counts = Counter[str]()
+        """The requests in flight of each key that has `max_concurrency`."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] == METRICS_ROUTE and scope["type"] == "http":
             handle = self._send_metrics
         elif scope["path"].startswith(f"{CONTROLLER_ROUTE}/"):
             handle = self._call_controller
+        elif scope["path"].startswith(f"{JOBS_ROUTE}/"):
+            handle = self._jobs.follow_job
         elif scope["path"].startswith(f"{openai.GRID_ROUTE}/"):
             handle = self._handle_openai_request
         else:
@@ -80,7 +89,9 @@ class Gateway:
         response = None
         if scope.get("method") == "POST" and credential and await self._may_send_body(credential):
             body = await asgi.read_body(scope, receive)
-            response = await self._controller.call(ControllerActor.call_with_credential, credential, operation, body)
+            user = asgi.get_header(scope, USER_HEADER.encode()).decode("latin-1")
+            call = ControllerActor.call_with_credential
+            response = await self._controller.call(call, credential, operation, body, user)
         if response is None:
             raise HTTPError(401, "the controller's credential is missing or wrong")
         await asgi.send_response(send, *response)
@@ -103,7 +114,8 @@ class Gateway:
             return
         entry = self.queue.catalog.get(str(ref))
         # What is relayed is checked again by its replica. Any other response must rest on the present catalog.
-        if not entry or entry.failure or scope.get("method") != "POST" or not _authorize_caller(scope, entry):
+        is_relayed = entry and not (entry.failure or entry.is_disabled) and _authorize_caller(scope, entry)
+        if not (entry and is_relayed) or scope.get("method") != "POST" or is_job_request(scope):
             await self.queue.refresh_catalog()
             if (entry := self.queue.catalog.get(str(ref))) is None:
                 raise HTTPError(404, f"{ref} is not deployed")
@@ -112,11 +124,11 @@ class Gateway:
 
     async def _queue_and_relay(self, entry: CatalogEntry, scope: Scope, receive: Receive, send: Send) -> None:
         name, caller = str(entry.ref), _authorize_caller(scope, entry)
-        earlier_wait = asgi.get_header(scope, QUEUED_HEADER)
+        has_returned = bool(earlier_wait := asgi.get_header(scope, QUEUED_HEADER))
         arrived_at = self._clock.now() - asgi.parse_seconds(earlier_wait)
 
         async def wait_until_routed(caller: Caller) -> None:
-            if earlier_wait and entry.is_routed:
+            if has_returned and entry.is_routed:
                 await self.queue.wait_for_change(name, RETURNED_REQUEST_DELAY_S)
             await self.queue.wait_until_routed(entry, is_trusted=caller.is_trusted)
 
@@ -126,8 +138,13 @@ class Gateway:
                     raise asgi.create_unauthorized_error(scope)
                 if await serve_model_list(scope, send, entry.ref, entry.release):
                     return
-                mark_sent = stack.enter_context(self.queue.count_request(entry))
-                if earlier_wait or not entry.is_routed:
+                if is_job_request(scope) and not (entry.failure or entry.is_disabled):
+                    await self._jobs.submit_job(entry, caller, scope, receive, send)
+                    return
+                if not has_returned:
+                    stack.enter_context(self._limit_concurrency(entry, scope))
+                mark_sent = stack.enter_context(self.queue.count_request(entry, caller.name))
+                if has_returned or not entry.is_routed:
                     messages: list[Message] = []
                     await run_until_first_completes(wait_until_routed(caller), read_until_disconnect(receive, messages))
                     receive = prepend_messages(messages, receive)
@@ -140,6 +157,21 @@ class Gateway:
             headers = [header for header in scope["headers"] if header[0] != QUEUED_HEADER]
             headers.append((QUEUED_HEADER, b"%.5f" % (self._clock.now() - arrived_at)))
             await self._router.relay_request(dict(scope, headers=headers), receive, send, mark_sent)
+
+    @contextlib.contextmanager
+    def _limit_concurrency(self, entry: CatalogEntry, scope: Scope) -> Iterator[None]:
+        key = entry.access.keys_by_digest.get(hash_key(asgi.get_presented_key(scope)))
+        if not (key and key.max_concurrency):
+            yield
+            return
+        if self._active_counts[key.digest] >= key.max_concurrency:
+            message = f"the key {key.name} already has max_concurrency={key.max_concurrency} requests in flight"
+            raise HTTPError(429, message, headers={"retry-after": "1"})
+        self._active_counts[key.digest] += 1
+        try:
+            yield
+        finally:
+            self._active_counts[key.digest] -= 1
 
     async def _handle_openai_request(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"].removeprefix(openai.GRID_ROUTE).rstrip("/")

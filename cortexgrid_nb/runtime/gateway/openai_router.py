@@ -13,7 +13,7 @@ from cortexgrid_nb.protocol import openai
 from cortexgrid_nb.records import DEFAULT_SUFFIX
 from cortexgrid_nb.runtime import asgi
 from cortexgrid_nb.runtime.access import authorize_caller
-from cortexgrid_nb.runtime.gateway.bodies import SpooledBody
+from cortexgrid_nb.runtime.bodies import SpooledBody
 from cortexgrid_nb.runtime.http_error import HTTPError
 from cortexgrid_nb.runtime.messages import CatalogEntry
 from cortexgrid_nb.store.keys import hash_key

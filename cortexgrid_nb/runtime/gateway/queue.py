@@ -32,6 +32,7 @@ class RequestQueue:
         self._revision = ("", 0)
         self._entry_changed: defaultdict[str, Signal] = defaultdict(lambda: Signal(clock))
         self._counts = Counter[tuple[str, int]]()
+        self._callers: dict[str, str] = {}
         self._refused_rows: list[tuple[str, RequestRow]] = []
         self._report_due = asyncio.Event()
         self._next_refresh: asyncio.Task[None] | None = None
@@ -52,11 +53,13 @@ class RequestQueue:
         await asyncio.shield(self._next_refresh)
 
     @contextlib.contextmanager
-    def count_request(self, entry: CatalogEntry) -> Iterator[Callable[[], None]]:
+    def count_request(self, entry: CatalogEntry, caller: str) -> Iterator[Callable[[], None]]:
         """Count a request as queued until the block ends, or calls the function that it is given."""
         key = (str(entry.ref), entry.outage.number)
         if self._counts[key] >= MAX_QUEUED_REQUESTS:
             raise HTTPError(503, f"{MAX_QUEUED_REQUESTS} requests are already waiting for {entry.ref}")
+        if not self._counts[key]:
+            self._callers[key[0]] = caller
         self._add_to_count(key, 1)
         with contextlib.ExitStack() as stack:
             stack.callback(self._add_to_count, key, -1)
@@ -68,6 +71,8 @@ class RequestQueue:
         while True:
             if (latest := self.catalog.get(name)) is None:
                 raise HTTPError(404, f"{name} is not deployed")
+            if latest.is_disabled:
+                raise HTTPError(503, f"{name} is disabled; its owner can call enable()")
             if cause := latest.failure or (latest.outage.message if latest.outage != entry.outage else ""):
                 raise HTTPError(503, f"{name} could not start" + (f":\n{cause}" if is_trusted else ""))
             if latest.is_routed:
@@ -108,8 +113,10 @@ class RequestQueue:
         while True:
             self._report_due.clear()
             self._counts, rows, self._refused_rows = +self._counts, self._refused_rows, []
+            self._callers = {name: self._callers[name] for name, _ in self._counts}
             async with self._log_outage():
-                await self._controller.call(ControllerActor.report_demand, Demand(dict(self._counts), tuple(rows)))
+                demand = Demand(dict(self._counts), dict(self._callers), tuple(rows))
+                await self._controller.call(ControllerActor.report_demand, demand)
             with contextlib.suppress(TimeoutError):
                 async with self._clock.timeout(DEMAND_INTERVAL_S if self._counts else LONG_POLL_TIMEOUT_S):
                     await self._report_due.wait()

@@ -26,6 +26,7 @@ from cortexgrid_nb.runtime.node.process_tree import (
 )
 from cortexgrid_nb.store.cache import remove_tree
 from cortexgrid_nb.store.documents import CREDENTIAL_KEY
+from cortexgrid_nb.store.reservations import identify_machine
 from cortexgrid_nb.store.store import Store
 
 EXIT_POLL_INTERVAL_S = 0.25
@@ -43,7 +44,9 @@ class NodeMonitor:
         self._checkpoint_test: asyncio.Task[str] | None = None
         self._has_reported, self._ram_mib = False, read_memory_limit() // MIB
 
-    async def watch_processes(self, replicas: list[ProcessId], timeout_s: float) -> NodeReport:
+    async def watch_processes(
+        self, replicas: list[ProcessId], holders: list[ProcessId], timeout_s: float
+    ) -> NodeReport:
         deadline = time.monotonic() + timeout_s
         while not (exited := {process for process in replicas if not find_process(process)}):
             if not self._has_reported or time.monotonic() > deadline:
@@ -57,18 +60,22 @@ class NodeMonitor:
             await asyncio.to_thread(list_visible_gpus, self._driver, self._visible_devices) if self._gpu_count else []
         )
         gpus = gpus[: self._gpu_count]
-        names, replica_pids, roots = {}, set(), {os.getpid(), *(process.pid for process in replicas)}
+        names, ancestor_pids, replica_pids, roots = {}, {}, set(), {os.getpid(), *(process.pid for process in replicas)}
         for pid in {pid for gpu in gpus for pid in gpu.process_mib}:
             with contextlib.suppress(psutil.Error):
                 found = psutil.Process(pid)
                 names[pid] = found.name()
-                if roots & {pid, *(parent.pid for parent in found.parents())} or read_marked_replica(found) in replicas:
+                ancestor_pids[pid] = frozenset({pid, *(parent.pid for parent in found.parents())})
+                if roots & ancestor_pids[pid] or read_marked_replica(found) in replicas:
                     replica_pids.add(pid)
         return NodeReport(
             gpu_uuids=tuple(gpu.uuid for gpu in gpus) or self._list_undetected_gpus(),
             gpus=tuple(gpus),
             process_names=names,
             replica_pids=frozenset(replica_pids),
+            ancestor_pids=ancestor_pids,
+            live_holders=frozenset(filter(find_process, holders)),
+            machine=identify_machine(),
             exited=frozenset(exited),
             final_output=await self._read_final_output(exited),
             total_ram_mib=self._ram_mib,
@@ -90,7 +97,7 @@ class NodeMonitor:
         return ""
 
     async def _end_tree(self, root: ProcessId) -> None:
-        """Return once `root` and its descendants have exited. A forked one holds its sockets, and any may hold a GPU."""
+        """Return once `root` and its descendants have exited, since any may hold its sockets or a GPU."""
         while processes := await asyncio.to_thread(list_descendants, root, self._cache) | set(
             filter(find_process, [root])
         ):

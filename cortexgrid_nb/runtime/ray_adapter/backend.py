@@ -93,9 +93,19 @@ class RayBackend:
         self._monitors = {node: monitor for node, monitor in self._monitors.items() if node in self._gpu_counts}
         return readings
 
-    async def watch_node(self, node: str, replicas: Collection[ProcessId], timeout_s: float) -> NodeReport:
-        report: NodeReport = await self._call_monitor(node, "watch_processes", list(replicas), timeout_s)
+    async def watch_node(
+        self, node: str, replicas: Collection[ProcessId], holders: Collection[ProcessId], timeout_s: float
+    ) -> NodeReport:
+        report: NodeReport = await self._call_monitor(node, "watch_processes", list(replicas), list(holders), timeout_s)
         return report
+
+    def stop_monitor(self, node: str) -> None:
+        self._monitors.pop(node, None)  # Ray ends an actor whose last handle is gone
+
+    async def request_capacity(self, bundles: list[dict[str, int]]) -> None:
+        from ray.autoscaler.sdk import request_resources
+
+        await asyncio.to_thread(request_resources, bundles=bundles)
 
     async def check_store(self, node: str) -> str:
         return str(await self._call_monitor(node, "check_store", self._settings.store))

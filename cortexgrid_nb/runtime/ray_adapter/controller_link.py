@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate
 
 import ray
-from ray.exceptions import RayActorError
+from ray.exceptions import RayActorError, RayTaskError
 
 from cortexgrid_nb.errors import ServiceError
 from cortexgrid_nb.runtime.messages import CONTROLLER_NAME, NAMESPACE, ControllerActor
@@ -35,6 +35,8 @@ class ActorLink:
                 actor = self._actor = self._actor or await self._find_actor()
                 result: R = await getattr(actor, method.__name__).remote(*args, **kwargs)
                 return result
+            except RayTaskError as error:
+                raise error.cause from None
             except (ConnectionError, RayActorError):
                 self._actor, deadline = None, deadline or time.monotonic() + CONTROLLER_TIMEOUT_S
                 await asyncio.sleep(RETRY_INTERVAL_S)

@@ -8,6 +8,7 @@ import uuid
 from typing import Any
 
 import ray
+from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from cortexgrid_nb.placement.selectors import NODE_ID
@@ -28,7 +29,8 @@ class Leases:
     async def recover_leases(self) -> set[tuple[str, int]]:
         for row in (await asyncio.to_thread(ray.util.placement_group_table)).values():
             if row["name"].startswith(NAME_PREFIX) and row["state"] != "REMOVED":
-                group = await asyncio.to_thread(ray.util.get_placement_group, row["name"])
+                # By id, since a name is looked up in this job's namespace, and an upgrade is another job.
+                group = PlacementGroup(ray.PlacementGroupID(bytes.fromhex(row["placement_group_id"])))
                 if row["state"] == "CREATED":
                     self._groups[row["bundles_to_node_id"][0], await self._find_gpu_id(group)] = group
                 else:

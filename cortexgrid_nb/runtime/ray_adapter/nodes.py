@@ -7,7 +7,7 @@ from typing import Any
 
 import ray
 
-from cortexgrid_nb.placement.selectors import NAME_LABEL, SIMULATED_LABEL, VRAM
+from cortexgrid_nb.placement.selectors import NAME_LABEL, NODE_GROUP_LABEL, SIMULATED_LABEL, VRAM
 from cortexgrid_nb.placement.snapshot import WHOLE, Node
 from cortexgrid_nb.records import MIB
 from cortexgrid_nb.runtime.backend import NodeResources
@@ -50,4 +50,5 @@ def parse_node(row: Mapping[str, Any]) -> Node:
         ram_mib=int(resources.get("memory", 0) // MIB),
         labelled=bool(total_mib),
         simulated=SIMULATED_LABEL in labels,
+        is_autoscaled=NODE_GROUP_LABEL in labels,
     )

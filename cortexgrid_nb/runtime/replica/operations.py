@@ -56,6 +56,7 @@ class ModelOperations:
         report_fault: Callable[[ReplicaError], None],
     ) -> None:
         self.gpus: resources.ReplicaGPUs | None = None
+        self.report_progress: Callable[[float, float | None], None] = lambda completed, total: None
         self._spec, self._settings, self._server = spec, settings, server
         self._report_step, self._report_fault = report_step, report_fault
         self._descendants, self._is_suspended = descendants, False
@@ -73,6 +74,7 @@ class ModelOperations:
             output.describe_cause = gpus.describe_limit
             thread_count = resources.choose_thread_count(assignment.cpus, (variables or {}).get("OMP_NUM_THREADS"))
             context = ModelContext(self._spec, release, self._settings, self._report_step, self._report_fault)
+            context.report_progress = self.report_progress
             set_replica_context(context)
             runner = ModelRunner(context)
             await gpus.refresh()

@@ -28,7 +28,9 @@ from cortexgrid_nb.runtime.ports import create_listener, format_address
 from cortexgrid_nb.runtime.ray_adapter.controller_link import ActorLink
 from cortexgrid_nb.runtime.replica.capture import OutputCapture
 from cortexgrid_nb.runtime.replica.control_channel import BUSY_REPORT_INTERVAL_S, ControlChannel
+from cortexgrid_nb.runtime.replica.http.jobs import JobServer, is_in_job
 from cortexgrid_nb.runtime.replica.http.server import ReplicaServer
+from cortexgrid_nb.runtime.replica.job_slot import JobSlot
 from cortexgrid_nb.runtime.replica.lifecycle import ReplicaLifecycle
 from cortexgrid_nb.runtime.replica.model import threads
 from cortexgrid_nb.runtime.replica.model.long_calls import LongCallDetector
@@ -50,6 +52,10 @@ class ReplicaProcess:
             spec, settings, self._server, self._descendants, self._report_step, self._report_fault
         )
         self._server.after_failure = self._operations.check_context
+        self._jobs = JobSlot(
+            JobServer(self._server, settings.store, self._report_fault).run_job, self._channel.report_now
+        )
+        self._operations.report_progress = self._report_progress
         self._lifecycle = ReplicaLifecycle(self._operations, self._apply_state)
         self._watchdog = Watchdog(self._server, port, lambda: self._lifecycle.machine, self._report_fault)
         self._long_calls, self._capture = LongCallDetector(), OutputCapture()
@@ -79,11 +85,16 @@ class ReplicaProcess:
 
     def _apply_state(self, machine: Machine) -> None:
         self._server.set_handling(machine.handling)
+        self._jobs.set_job(machine.job)
         # These last under a millisecond for most models, and a report would delay the next state.
         if machine.state in (ReplicaState.QUIESCING, ReplicaState.CHECKPOINTING, ReplicaState.RESTORING):
             self._loop.call_later(0.02, self._channel.report_now)
         else:
             self._channel.report_now()
+
+    def _report_progress(self, completed: float, total: float | None) -> None:
+        if is_in_job():
+            self._loop.call_soon_threadsafe(self._jobs.report_progress, completed, total)
 
     def _report_step(self, step: str) -> None:
         self._step = step
@@ -120,6 +131,7 @@ class ReplicaProcess:
             release_id=machine.release.id if machine.release else None,
             error=error,
             target_mode=target.mode if target else None,
+            job=self._jobs.progress,
             in_flight=len(server.requests),
             long_call=self._long_calls.find_long_call(server.requests),
             idle_s=idle_s,

@@ -13,6 +13,7 @@ from enum import Enum, auto
 
 from cortexgrid_nb.runtime.messages import ErrorKind, ReplicaError, ReplicaMode, ReplicaState, ReplicaTargetState
 from cortexgrid_nb.store.documents import Release
+from cortexgrid_nb.store.jobs import JobRecord
 
 IDLE_STATES = (ReplicaState.NEW, ReplicaState.READY, ReplicaState.SUSPENDED, ReplicaState.STOPPED, ReplicaState.FAILED)
 """Every other state has an operation, whose end is an `OperationFinished`."""
@@ -39,6 +40,11 @@ class Machine:
     error: ReplicaError | None = None
     unreachable_revision: str = ""
     """That of a target for which a resume has failed, and is not tried again."""
+
+    @property
+    def job(self) -> JobRecord | None:
+        """The one that it should be running."""
+        return self.target.job if self.target and self.handling is Handling.SERVE else None
 
     @property
     def handling(self) -> Handling:

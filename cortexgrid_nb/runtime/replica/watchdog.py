@@ -86,6 +86,8 @@ class Watchdog:
     def _explain_stuck_threads(self, runner: ModelRunner) -> str:
         """A plain `def` cannot be cancelled."""
         now, calls, timeout_s = time.monotonic(), threads.list_running_calls(), runner.release.request_timeout
+        if any("job" in request.scope for request in self._server.requests):  # it would end with the process
+            return ""
         if timeout_s and any(now > call.started_at + timeout_s for call in calls):
             return f"a call ran beyond request_timeout={timeout_s:g}"
         first_arrival = next((request.started_at for request in self._server.requests), None)

@@ -10,7 +10,8 @@ from pathlib import Path
 from cortexgrid_nb.protocol import openai
 from cortexgrid_nb.protocol.schemas import ERROR_KEY
 from cortexgrid_nb.runtime.http_error import ESCAPED_TOO_EARLY, MAX_REPLAYED_BYTES, TOO_EARLY, ReplicaLost
-from cortexgrid_nb.runtime.messages import Settings
+from cortexgrid_nb.runtime.messages import QUEUED_HEADER, Settings
+from cortexgrid_nb.store.keys import LIMITED_KEY_PREFIX
 
 BACKEND_COUNT = 1000
 """HAProxy cannot add a backend while it runs, so this many models can run at once."""
@@ -44,8 +45,11 @@ frontend public
   bind fd@{listener}
   tcp-request connection reject if {{ fe_conn gt {reject_limit} }}
   http-request return status 503 errorfile {directory}/overloaded.http if {{ fe_conn gt {connection_limit} }}
+  http-request del-header {queued_header}
   http-response return status 503 errorfile {directory}/not_started.http if {{ status {too_early} }}
   http-response set-status {too_early} if {{ status {escaped_too_early} }}
+  use_backend gateway if {{ req.fhdr(prefer) -i -m sub respond-async }}
+  use_backend gateway if {{ req.fhdr(authorization) -m sub {limited_key_prefix} }}
   http-request wait-for-body time 60s if {{ req.hdr_val(content-length) -m int 1:{replayed_bytes} }}
   use_backend %[path,word(1,/,4),map_str({directory}/routes.map,gateway)]
 frontend internal
@@ -89,6 +93,8 @@ def write_config(
             connection_limit=limit,
             reject_limit=limit + limit // 10,
             total_limit=limit * 8 // 5,
+            limited_key_prefix=LIMITED_KEY_PREFIX,
+            queued_header=QUEUED_HEADER.decode(),
             too_early=TOO_EARLY,
             escaped_too_early=ESCAPED_TOO_EARLY,
         )

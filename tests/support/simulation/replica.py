@@ -10,8 +10,11 @@ from cortexgrid_nb.protocol.schemas import RunningCall
 from cortexgrid_nb.records import ModelRef
 from cortexgrid_nb.runtime.messages import LONG_CALL_S, ErrorKind, ProcessId, ReplicaError, ReplicaState, ReplicaStatus
 from cortexgrid_nb.runtime.replica.control_channel import ControlChannel
+from cortexgrid_nb.runtime.replica.job_slot import JobSlot
 from cortexgrid_nb.runtime.replica.lifecycle import OperationFailed, ReplicaLifecycle
-from cortexgrid_nb.runtime.replica.state_machine import Handling
+from cortexgrid_nb.runtime.replica.state_machine import FaultDetected, Handling
+from cortexgrid_nb.store.jobs import ResponseHead, get_job_head_key
+from cortexgrid_nb.store.store import encode_document
 
 
 class CallFailed(Exception):
@@ -24,11 +27,13 @@ class SimulatedReplica:
         self.process = ProcessId(next(world.ids), 0)
         self.id = f"{spec.id}-{self.process.pid}"
         self.holds_gpu, self.is_alive, self.exit_cause = False, True, ""
-        self.calls = {}
+        self.calls, self.child_pid = {}, None
+        """With a child, that holds the GPU memory, until it is killed like the replica."""
         self._last_used, self._report_id = None, ""
         self._sequence, self._started_at = itertools.count(), world.now()
         self._tasks, self._changed = set(), asyncio.Event()
-        self.lifecycle = ReplicaLifecycle(self, lambda _: self._notify_change())
+        self.lifecycle = ReplicaLifecycle(self, self._apply_state)
+        self._jobs = JobSlot(lambda job: self._start_task(self._run_job(job)), self._notify_change)
         self._channel = ControlChannel(world, world.clock, self._create_status, self._receive_target)
         self._start_task(self._channel.run())
 
@@ -41,11 +46,18 @@ class SimulatedReplica:
         return self.lifecycle.machine.release
 
     def exit(self, cause):
-        self.is_alive = self.holds_gpu = False
+        self.is_alive, self.holds_gpu = False, self.holds_gpu and self.child_pid is not None
+        self._jobs.set_job(None)
         self.exit_cause = self.exit_cause or cause
         for task in (*self._tasks, self.lifecycle._task):
             if task:
                 task.cancel()
+
+    def kill_child(self):
+        self.child_pid, self.holds_gpu = None, False
+        if self.is_alive:
+            self.exit_cause = "crash"
+            self.lifecycle.handle_event(FaultDetected(ReplicaError(ErrorKind.CRASH, "its child process exited")))
 
     async def call(self, duration_s):
         """Return the id of the release that served the call, or None to give the call back to the router."""
@@ -59,6 +71,7 @@ class SimulatedReplica:
         fault = release.config.get("fault")
         if not self.world.allocate_gpu(self):
             raise OperationFailed(ReplicaError(ErrorKind.OUT_OF_MEMORY, "out of memory", release.id))
+        self.child_pid = next(self.world.ids) if release.setup == "child" else None
         self.calls["__init__"] = self.world.now()
         await asyncio.sleep(1e9 if fault == "hang" else self.world.rng.uniform(0.1, 2))
         del self.calls["__init__"]
@@ -113,6 +126,18 @@ class SimulatedReplica:
         self._changed = asyncio.Event()
         self._channel.report_now()
 
+    def _apply_state(self, machine):
+        self._jobs.set_job(machine.job)
+        self._notify_change()
+
+    async def _run_job(self, job):
+        if (job.ref, self.release.version) != job.version_id:
+            return "its version was replaced"
+        self.world.job_runs[job.id] += 1
+        await self._handle_call(float(job.query))
+        self.world.store.documents[get_job_head_key(job.id)] = encode_document(ResponseHead(200, []))
+        return ""
+
     async def _handle_call(self, duration_s):
         await self._wait_until(lambda: self.lifecycle.machine.handling is not Handling.HOLD)
         if self.lifecycle.machine.handling is Handling.REJECT:
@@ -150,6 +175,7 @@ class SimulatedReplica:
             error=machine.error,
             target_mode=machine.target and machine.target.mode,
             in_flight=0 if machine.state is ReplicaState.LOADING else len(self.calls),
+            job=self._jobs.progress,
             long_call=RunningCall("run", age_s) if age_s >= LONG_CALL_S else None,
             idle_s=self._last_used and now - self._last_used,
             age_s=now - self._started_at,

@@ -63,7 +63,7 @@ class SimulatedRouter:
         if (entry := self.queue.catalog.get(name)) is None:
             raise CallFailed("404")
         try:
-            with self.queue.count_request(entry):
+            with self.queue.count_request(entry, "caller"):
                 if has_returned and entry.is_routed:
                     await self.queue.wait_for_change(name, 1)
                 await self.queue.wait_until_routed(entry, is_trusted=True)

@@ -12,8 +12,10 @@ from cortexgrid_nb.runtime.backend import ApplicationStatus, NodeResources
 from cortexgrid_nb.runtime.controller.api import ControllerAPI
 from cortexgrid_nb.runtime.controller.controller import Controller
 from cortexgrid_nb.runtime.controller.service import ControllerService
+from cortexgrid_nb.runtime.controller.sharing import SharingAPI
 from cortexgrid_nb.runtime.messages import NodeReport
 from cortexgrid_nb.store.documents import DeploymentRecord, get_record_key
+from cortexgrid_nb.store.reservations import Machine
 from cortexgrid_nb.store.store import decode_document, encode_document
 from support.simulation.clock import LoopClock
 from support.simulation.replica import SimulatedReplica
@@ -70,6 +72,8 @@ class World:
         }
         self.applications, self.replicas, self.store = {}, [], MemoryStore(self)
         self.leases, self.ray_work, self.kernel_mib = set(), set(), Counter()
+        self.job_runs, self.reserved_mib, self.dead_holders = Counter(), Counter(), set()
+        self.requested_bundles = []
         self.checkpoint_failure_rate, self.is_index_down = 0, False
         self.clock, self._controller_calls = LoopClock(), set()
         self.controller = None
@@ -110,7 +114,7 @@ class World:
 
     async def call_api(self, method_name, *arguments, **keywords):
         async def call(service):
-            api = self.api
+            api = next(api for api in (self.api, SharingAPI(self.controller)) if hasattr(api, method_name))
             await service.wait_until_ready()
             return await getattr(api, method_name)(*arguments, **keywords)
 
@@ -132,6 +136,9 @@ class World:
                 self.violations.append(
                     f"{replica.id} overcommits GPU {gpu_id} of {replica.node} with {[h.id for h in holders]}"
                 )
+            held_mib = assignment.vram_mib + sum(holder.assignment.vram_mib for holder in holders)
+            if held_mib + self.reserved_mib[replica.node, gpu_id] > size_mib:
+                self.violations.append(f"{replica.id} takes reserved memory of GPU {gpu_id} of {replica.node}")
             if (replica.node, gpu_id) not in self.leases:
                 self.violations.append(f"{replica.id} uses GPU {gpu_id} of {replica.node} without a lease")
             if assignment.vram_mib + self.get_used_mib(replica.node, gpu_id) > size_mib:
@@ -167,6 +174,7 @@ class World:
         for replica in self.replicas:
             if replica.process == process:
                 replica.exit("killed")
+                replica.kill_child()
 
     async def list_nodes(self):
         await self.delay()
@@ -184,11 +192,14 @@ class World:
             for key, node in self.nodes.items()
         ]
 
-    async def watch_node(self, node, replicas, timeout_s):
+    async def watch_node(self, node, replicas, holders, timeout_s):
         await asyncio.sleep(self.rng.uniform(timeout_s / 2, timeout_s))
+        for replica in self.replicas:
+            if replica.node == node and not replica.is_alive:
+                replica.kill_child()
         gpus = []
         for gpu_id in range(self.nodes[node].gpu_count):
-            process_mib = {r.process.pid: r.assignment.vram_mib for r in self.list_holders(node, gpu_id)}
+            process_mib = {r.child_pid or r.process.pid: r.assignment.vram_mib for r in self.list_holders(node, gpu_id)}
             if self.kernel_mib[node, gpu_id]:
                 process_mib[KERNEL_PID] = self.kernel_mib[node, gpu_id]
             size_mib, used_mib = self.nodes[node].gpu_memory_mib, sum(process_mib.values())
@@ -199,11 +210,20 @@ class World:
             gpu_uuids=tuple(gpu.uuid for gpu in gpus),
             gpus=tuple(gpus),
             process_names={pid: "python" for gpu in gpus for pid in gpu.process_mib},
-            replica_pids=frozenset(process.pid for process in replicas),
+            replica_pids=frozenset(r.child_pid or r.process.pid for r in self.replicas if r.process in replicas),
+            ancestor_pids={pid: frozenset([pid]) for gpu in gpus for pid in gpu.process_mib},
+            live_holders=frozenset(holders) - self.dead_holders,
+            machine=Machine(node, node),
             exited=frozenset(replicas) - {replica.process for replica in self.replicas if replica.is_alive},
             total_ram_mib=64 * 1024,
             checkpoint_error="",
         )
+
+    def stop_monitor(self, node):
+        self.counts["stopped monitors"] += 1
+
+    async def request_capacity(self, bundles):
+        self.requested_bundles = bundles
 
     async def list_leases(self):
         return set(self.leases)
@@ -228,8 +248,8 @@ class World:
             for replica in self.replicas:
                 if replica.spec.app_name not in self.applications and self.rng.random() < 0.3:
                     replica.exit("its application was deleted")
-            self.replicas = [replica for replica in self.replicas if replica.is_alive]
-            running = {replica.spec.app_name for replica in self.replicas}
+            self.replicas = [replica for replica in self.replicas if replica.is_alive or replica.holds_gpu]
+            running = {replica.spec.app_name for replica in self.replicas if replica.is_alive}
             for name, spec in self.applications.items():
                 if name not in running and self.rng.random() < 0.7:
                     self.replicas.append(SimulatedReplica(self, spec))

@@ -52,7 +52,10 @@ class RequestTrace:
     def is_replayable(self) -> bool:
         """Whether the router has a copy of the whole request."""
         is_chunked = asgi.get_header(self.scope, b"transfer-encoding")
-        return not is_chunked and int(asgi.get_header(self.scope, b"content-length") or 0) <= MAX_REPLAYED_BYTES
+        return (
+            not (is_chunked or "job" in self.scope)
+            and int(asgi.get_header(self.scope, b"content-length") or 0) <= MAX_REPLAYED_BYTES
+        )
 
     async def receive(self) -> Message:
         message, self._unread = self._unread or await self._receive(), None

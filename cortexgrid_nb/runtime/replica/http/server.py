@@ -120,7 +120,7 @@ class ReplicaServer:
         finally:
             del self.requests[request]
             request.stop_watching()
-            self.metrics.record_request(request.started_at, "failed" in scope)
+            self.metrics.record_request(request.started_at, scope)
             if self._has_reported_start and not self.requests:  # or the controller counts it until the next report
                 self._has_reported_start = False
                 self._report_now()

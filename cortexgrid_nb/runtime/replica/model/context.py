@@ -31,6 +31,7 @@ class ModelContext:
         self.ref, self.release, self.settings = release.source or spec.ref, release, settings
         self.reserved_vram_mib, self.report_step = spec.assignment.vram_mib, report_step
         self.added_hooks: defaultdict[str, list[Callable[[], object]]] = defaultdict(list)
+        self.report_progress: Callable[[float, float | None], None] = lambda completed, total: None
         self._served_ref, self._report_fault = spec.ref, report_fault
 
     @functools.cached_property

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cortexgrid_nb.runtime.http_error import CallNotStarted
+from cortexgrid_nb.runtime.replica.http.request_log import RequestTrace, current_trace
 from cortexgrid_nb.runtime.replica.model.streams import ThreadStream, to_future_exception
 
 
@@ -25,6 +26,7 @@ from cortexgrid_nb.runtime.replica.model.streams import ThreadStream, to_future_
 class ThreadCall:
     started_at: float
     future: asyncio.Future[Any]
+    trace: RequestTrace | None
     stream: ThreadStream | None = None
 
     @property
@@ -51,7 +53,9 @@ class ModelThreads:
         self.loop = asyncio.get_running_loop()
         self.thread_count = self.unfinished_count = 0
         """The calls that are queued or running, including those whose callers have disconnected."""
-        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]]] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any], RequestTrace | None]] = (
+            queue.SimpleQueue()
+        )
         self._results: deque[tuple[asyncio.Future[Any] | None, Any, BaseException | None]] = deque()
         self._is_delivery_scheduled = False
         self.start_threads(1, lambda: None)
@@ -65,7 +69,7 @@ class ModelThreads:
         """Queue `call`. If it returns a ThreadStream, the thread stays with that stream until the stream ends."""
         future = self.loop.create_future()
         self.unfinished_count += 1
-        self._calls.put((call, future))
+        self._calls.put((call, future, current_trace.get()))
         return future
 
     def reject_queued_calls(self) -> None:
@@ -78,10 +82,12 @@ class ModelThreads:
         initialize()
         thread_id = threading.get_ident()
         while True:
-            call, future = self._calls.get()
-            running_calls[thread_id] = running = ThreadCall(time.monotonic(), future)
+            call, future, trace = self._calls.get()
+            current_trace.set(trace)
+            running_calls[thread_id] = running = ThreadCall(time.monotonic(), future, trace)
             self._run_call(call, running)
-            del running_calls[thread_id], call, future, running
+            del running_calls[thread_id], call, future, trace, running
+            current_trace.set(None)
 
     def _run_call(self, call: Callable[[], Any], running: ThreadCall) -> None:
         future = running.future

@@ -1,4 +1,4 @@
-"""How the gateway holds the body of a waiting request without its memory growing with the body's size."""
+"""Holds the body of a request that waits, without the process's memory growing with the body's size."""
 
 from __future__ import annotations
 
