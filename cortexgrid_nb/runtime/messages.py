@@ -278,6 +278,7 @@ class NodeReport:
     ancestor_pids: dict[int, frozenset[int]]
     """For each process in `process_names`: itself and its ancestors."""
     live_holders: frozenset[ProcessId]
+    exited_holders: frozenset[ProcessId]
     machine: Machine
     exited: frozenset[ProcessId]
     total_ram_mib: int

@@ -17,6 +17,7 @@ class Machine(NamedTuple):
     hostname: str
     boot_id: str
     """The same in every container of a machine."""
+    pid_namespace: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +55,8 @@ def get_reservation_key(reservation_id: str) -> str:
 
 
 def identify_machine() -> Machine:
-    boot_id = ""
+    boot_id = pid_namespace = ""
     with contextlib.suppress(OSError):
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return Machine(socket.gethostname(), boot_id)
+        pid_namespace = str(Path("/proc/self/ns/pid").readlink())
+    return Machine(socket.gethostname(), boot_id, pid_namespace)

@@ -188,7 +188,7 @@ class Controller:
                 report = await self.backend.watch_node(node_id, processes, holders, NODE_POLL_INTERVAL_S)
             before = self._get_node_fingerprint()
             self.nodes.observe_report(node_id, report, replicas := self.replicas.list_replicas(node_id))
-            self.reservations.observe_holders(holders, report.live_holders)
+            self.reservations.observe_holders(report)
             for replica in replicas:
                 replica.node_report_count += 1
             for state in self.states.values() if report.exited else ():

@@ -16,7 +16,7 @@ from cortexgrid_nb.runtime.backend import AsyncStore, Clock
 from cortexgrid_nb.runtime.controller.event_log import EventLog
 from cortexgrid_nb.runtime.controller.nodes import NodeTracker
 from cortexgrid_nb.runtime.controller.tasks import TaskSet
-from cortexgrid_nb.runtime.messages import ProcessId
+from cortexgrid_nb.runtime.messages import NodeReport, ProcessId
 from cortexgrid_nb.store.reservations import RESERVATIONS, Grant, ReservationRecord, get_reservation_key
 
 HEARTBEAT_TTL_S = 60
@@ -31,7 +31,6 @@ class ReservationState:
     reason: str = ""
     is_ready: bool = False
     """Its grant is stored, and NVML has shown the memory free."""
-    is_holder_seen: bool = False
     has_holder_exited: bool = False
 
 
@@ -78,16 +77,17 @@ class ReservationManager:
         return tuple(map(self._describe, self._states.values()))
 
     def list_holders(self, node_id: str) -> list[ProcessId]:
-        return [ProcessId(*s.record.holder) for s in self._states.values() if self._is_on_machine(s.record, node_id)]
+        """Return the holders that are in the PID namespace of the node's monitor."""
+        machine = report.machine if (report := self._nodes.reports.get(node_id)) else None
+        return [ProcessId(*state.record.holder) for state in self._states.values() if state.record.machine == machine]
 
-    def observe_holders(self, watched: list[ProcessId], alive: frozenset[ProcessId]) -> None:
+    def observe_holders(self, report: NodeReport) -> None:
         for state in self._states.values():
-            if state.record.holder in alive:
-                state.is_holder_seen, state.alive_at = True, self._clock.now()
-            elif state.record.holder in watched and state.is_holder_seen:
-                state.has_holder_exited = True
-        if watched:
-            self._events.notify_change()
+            if state.record.machine == report.machine:
+                state.has_holder_exited |= state.record.holder in report.exited_holders
+                if state.record.holder in report.live_holders:
+                    state.alive_at = self._clock.now()
+                self._events.notify_change()
 
     def list_pending(self) -> list[PendingModel]:
         return [

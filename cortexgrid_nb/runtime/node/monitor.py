@@ -20,6 +20,7 @@ from cortexgrid_nb.runtime.node.output_file import FinalOutput, read_final_outpu
 from cortexgrid_nb.runtime.node.process_tree import (
     find_process,
     get_descendants_path,
+    has_exited,
     list_dead_replicas,
     list_descendants,
     read_marked_replica,
@@ -75,6 +76,7 @@ class NodeMonitor:
             replica_pids=frozenset(replica_pids),
             ancestor_pids=ancestor_pids,
             live_holders=frozenset(filter(find_process, holders)),
+            exited_holders=frozenset(filter(has_exited, holders)),
             machine=identify_machine(),
             exited=frozenset(exited),
             final_output=await self._read_final_output(exited),

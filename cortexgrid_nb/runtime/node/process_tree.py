@@ -34,6 +34,16 @@ def find_process(process: ProcessId) -> psutil.Process | None:
     return None
 
 
+def has_exited(process: ProcessId) -> bool:
+    """Return False if it cannot be known: /proc may hide another user's process, which `kill` still finds."""
+    with contextlib.suppress(ProcessLookupError):
+        try:
+            os.kill(process.pid, 0)
+        except PermissionError:
+            return False
+    return find_process(process) is None
+
+
 def read_marked_replica(process: psutil.Process) -> ProcessId | None:
     """Return the replica from which `process` descends, according to its environment."""
     with contextlib.suppress(psutil.Error, OSError, KeyError, ValueError, TypeError):

@@ -213,6 +213,7 @@ class World:
             replica_pids=frozenset(r.child_pid or r.process.pid for r in self.replicas if r.process in replicas),
             ancestor_pids={pid: frozenset([pid]) for gpu in gpus for pid in gpu.process_mib},
             live_holders=frozenset(holders) - self.dead_holders,
+            exited_holders=frozenset(holders) & self.dead_holders,
             machine=Machine(node, node),
             exited=frozenset(replicas) - {replica.process for replica in self.replicas if replica.is_alive},
             total_ram_mib=64 * 1024,
