@@ -89,7 +89,7 @@ def _serve_cell(shell: Any, line: str, cell: str | None) -> None:
     if has_class:
         check_class(cls := _run_cell(shell, cell, arguments.pop("class_name", None)))
     elif arguments.get("panel"):
-        raise InvalidRequest("--panel needs a class; to see the placement first, use --dry-run")
+        cls = None
     else:
         cls = arguments.pop("weights", None)
     grid, wait = get_last_grid(), not arguments.pop("no_wait", False)

@@ -204,7 +204,7 @@ def test_created_key_works_and_is_not_saved(grid, tools, tab, panel):
     expect(panel).to_contain_text("No named key")
 
 
-def test_tabs_follow_requests_and_keep_the_readers_position(tools, panel):
+def test_open_tabs_follow_requests_and_keep_the_readers_position(tools, panel):
     panel.get_by_text("Requests", exact=True).click()
     tools.client.write(0)
     expect(panel.locator("tr", has_text="write")).to_contain_text("200")
@@ -292,3 +292,16 @@ def test_panel_follows_the_grid_to_another_port(grid, tab, shared_home):
     grid.follow_restart()
     expect(panel).to_contain_text(serve_url)
     expect(panel).not_to_contain_text("No response")
+
+
+def test_form_deploys_a_source_with_no_class(grid, tab, tmp_path):
+    import mlflow.sklearn
+    from sklearn.dummy import DummyRegressor
+
+    model = DummyRegressor().fit([[0]], [7])
+    mlflow.sklearn.save_model(model, path := tmp_path / "model", pip_requirements=["scikit-learn"])
+    panel = show_panel(tab, f"%cortexgrid_serve classless --weights {path} --panel")
+    expect(panel.locator("pre")).to_have_text(f"%cortexgrid_serve classless --weights {path}")
+    click_button(panel, "Deploy")
+    expect(get_phase_badge(panel)).to_have_text("running")
+    assert grid.deployment("classless").client.predict([[1]]).tolist() == [7]

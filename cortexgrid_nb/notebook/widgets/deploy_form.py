@@ -156,6 +156,8 @@ class DeployForm(Launcher):
             raise InvalidRequest(
                 "Enter the model under Weights. To serve a class, define it and open this panel again."
             )
+        if self._source.value == NO_CLASS and not options["vram_gb"]:
+            options["vram_gb"] = None  # as on the magic's line, the model's files then decide
         return options
 
     def _on_edit(self) -> None:
@@ -180,13 +182,13 @@ class DeployForm(Launcher):
         """Whether an update is in place also depends on the class's setup and weights, which Deploy reads."""
         deployed, numbers = self._find_deployed(), self._fields.parse_numbers()
         present = merge_deploy_options(deployed, {})
-        is_unchanged = all(present.get(name) == options[name] for name in (*numbers, "config"))
+        is_unchanged = all((present.get(name) or None) == (options[name] or None) for name in (*numbers, "config"))
         stays = bool(deployed and is_unchanged and (deployed.replicas or deployed.suspended_mib is not None))
         html = render("placement.deployed", deployed, stays)
         if stays:
             return html
-        if numbers["vram_gb"] == "auto":
-            return html + render("parts.note", "It follows from the weights' size, on Deploy.")
+        if numbers["vram_gb"] == "auto" or (options["vram_gb"] is None and not numbers["num_gpus"]):
+            return html + render("parts.note", "It follows from the model's files, on Deploy.")
         requirements, view = ModelRequirements(**numbers), self.view
         placement = preview_placement(view.snapshot, view.now, requirements, options["num_replicas"], str(ref))
         return html + render("placement.preview", placement)
