@@ -41,15 +41,19 @@ def deploy_model(options: argparse.Namespace) -> int:
         print(parser.format_help())
         return 0
     try:
+        has_command = any(word.partition("=")[0] == "--command" for word in words)
         if len(words) < 2 or words[0].startswith("-"):
             raise InvalidRequest(f"usage: {DEPLOY_USAGE}")
         if flags := [word for word in words if word.partition("=")[0] in NOTEBOOK_OPTIONS]:
             raise InvalidRequest(f"{flags[0]} applies only in a notebook")
-        arguments = magic_options.parse_words(words[1:])
+        source = None if has_command and words[1].startswith("-") else words[0]
+        arguments = magic_options.parse_words(words[1:] if source else words)
         if "weights" in arguments:
             parse_source(arguments["weights"])
-        is_source = is_mlflow_uri(words[0]) or words[0].startswith(HUB_SCHEME) or Path(words[0]).expanduser().is_dir()
-        model = parse_source(words[0]) if is_source else _import_class(words[0])
+        model: Any = None
+        if source:
+            is_model = is_mlflow_uri(source) or source.startswith(HUB_SCHEME) or Path(source).expanduser().is_dir()
+            model = parse_source(source) if is_model or has_command else _import_class(source)
     except InvalidRequest as error:
         raise UsageError(str(error)) from None
     wait = not arguments.pop("no_wait", False)

@@ -118,6 +118,8 @@ class Grid:
         *,
         weights: PathLike | None = None,
         task: str | None = None,
+        command: str | Sequence[str] | None = None,
+        health_path: str | None = None,
         vram_gb: float | Literal["auto"] | None = None,
         num_gpus: float = 0,
         ram_gb: float = 0,
@@ -141,12 +143,12 @@ class Grid:
 
         In place of a class, `cls` may be a Hugging Face model, as `hf://ORG/NAME`, a directory or an object, or the
         `models:/` or `runs:/` URI of an MLflow model. `weights` is a path or such a URI.
+        With `command`, that program is served, and `cls` is its weights or None.
         `vram_gb` defaults to "auto" for a Hugging Face model on a grid with a GPU, and otherwise to 0.
         `watch` is given the `Rollout` before it starts, in place of the default display.
         """
         deployment = Deployment(self, ModelRef.parse(name))
         requirements = ModelRequirements(num_gpus, ram_gb, 0 if vram_gb == "auto" else vram_gb or 0, num_cpus)
-        settings = validate_config(config)
         options = ServingOptions(
             num_replicas=validate_replica_count(num_replicas),
             public=public,
@@ -160,7 +162,7 @@ class Grid:
             auto_vram=vram_gb == "auto",
             cors=normalize_origins(cors),
         )
-        with select_server(cls, weights, task, settings) as server:
+        with select_server(cls, weights, task, validate_config(config), pip, command, health_path) as server:
             rollout = Rollout(deployment, options, dry_run)
             if server.memory:
                 nodes = self.controller.get_view(only=()).snapshot.nodes
@@ -168,8 +170,7 @@ class Grid:
                 rollout.estimated_vram_gb = server.memory.choose_vram_gb(nodes, requirements, is_auto=is_auto)
                 rollout.options = replace(options, auto_vram=bool(rollout.estimated_vram_gb))
             (watch or get_presenter().watch_rollout)(rollout)
-            packages = server.merge_packages(pip)
-            rollout.deploy_class(server.cls, server.location, requirements, settings | server.config, packages)
+            rollout.deploy_class(server.cls, server.location, requirements, server.config, server.pip)
         return deployment
 
     def deploy_model(

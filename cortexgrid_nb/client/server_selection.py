@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import shlex
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -34,14 +35,32 @@ class Server:
     memory: MemoryEstimate | None = None
     """If it is known, the model gets a GPU by default, and is refused before a download if it cannot fit."""
 
-    def merge_packages(self, pip: Sequence[str]) -> list[str]:
-        requirements = merge_requirements(parse_requirements(self.pip), parse_requirements(pip))
-        return [requirement.spec for requirement in requirements]
+
+@contextlib.contextmanager
+def select_server(
+    source: Any,
+    weights: Any,
+    task: str | None,
+    config: dict[str, str],
+    pip: Sequence[str] = (),
+    command: str | Sequence[str] | None = None,
+    health_path: str | None = None,
+) -> Iterator[Server]:
+    """`source` is a class, a URI, a directory or a model object. The server's weights exist until the block ends."""
+    if command is not None:
+        if task or config or None not in (source, weights):
+            raise InvalidRequest("`command` takes no class, task or config, and only one of a source and `weights`")
+        yield _select_command_server(command, health_path, weights if source is None else source, pip)
+        return
+    if health_path:
+        raise InvalidRequest(f"health_path={health_path!r} applies only with `command`")
+    with _select_class(source, weights, task, config) as server:
+        requirements = merge_requirements(parse_requirements(server.pip), parse_requirements(pip))
+        yield replace(server, config=config | server.config, pip=tuple(r.spec for r in requirements))
 
 
 @contextlib.contextmanager
-def select_server(source: Any, weights: Any, task: str | None, config: dict[str, str]) -> Iterator[Server]:
-    """`source` is a class, a URI, a directory or a model object. The server's weights exist until the block ends."""
+def _select_class(source: Any, weights: Any, task: str | None, config: dict[str, str]) -> Iterator[Server]:
     if not isinstance(source, str | os.PathLike) and not _is_model_object(source):
         check_class(source)
         if task:
@@ -65,6 +84,26 @@ def select_server(source: Any, weights: Any, task: str | None, config: dict[str,
         yield Server(cls=None, location=location)
     else:
         yield select_hugging_face_server(location, task, config)
+
+
+def _select_command_server(
+    command: str | Sequence[str], health_path: str | None, weights: Any, pip: Sequence[str]
+) -> Server:
+    """`pip` is for the program's own environment, so it is not among the server's packages."""
+    from cortexgrid_nb.child_server import split_command
+    from cortexgrid_nb.servers.command import Command
+
+    words = split_command(command)
+    if weights is not None and not isinstance(weights, str | os.PathLike):
+        raise InvalidRequest("`command` serves a program with no class; in a class, call cg.serve.start_server")
+    if any("{weights}" in word for word in words) != (weights is not None):
+        raise InvalidRequest(
+            f"command={command!r} must contain {{weights}} if, and only if, the model has weights (--weights PATH)"
+        )
+    config = {"command": shlex.join(words)} | ({"health_path": health_path} if health_path else {})
+    if requirements := parse_requirements(pip):
+        config["pip"] = json.dumps([requirement.spec for requirement in requirements])
+    return Server(cls=Command, location=None if weights is None else parse_source(weights), config=config)
 
 
 def _is_model_object(value: object) -> bool:

@@ -19,7 +19,7 @@ from cortexgrid_nb.notebook.presenter import NotebookPresenter
 from cortexgrid_nb.presentation import get_presenter, set_presenter
 from cortexgrid_nb.records import ModelRef
 
-SOURCE_FLAGS = ("--weights",)
+SOURCE_FLAGS = ("--weights", "--command")
 """With one of these, the line form needs no class."""
 
 
@@ -80,7 +80,7 @@ def _serve_cell(shell: Any, line: str, cell: str | None) -> None:
     if not has_class and not any(flag in line for flag in SOURCE_FLAGS):
         raise InvalidRequest(
             f"{options.MAGIC} takes two % signs, must come before the cell's code, and needs a class below it. "
-            "To serve a model with no class, give --weights"
+            "To serve a model with no class, give --weights or --command"
         )
     arguments, cell = options.parse_line(line, shell.user_ns), cell or ""
     if "weights" in arguments and not _may_create_path(cell, arguments["weights"]):

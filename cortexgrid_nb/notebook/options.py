@@ -16,6 +16,8 @@ MAGIC = "%%cortexgrid_serve"
 TOKEN = re.compile(r"""(?:\{[^{}]*\}|"[^"]*"|'[^']*'|\\.|[^\s"'])+""")
 PART = re.compile(r"""\$?\{[^{}]*\}|"[^"]*"|'[^']*'|\\.|\$\$|\$[^\W\d]\w*|.""")
 EXPANSION = re.compile(r"\$\$|\$?\{([^{}]+)\}|\$([^\W\d]\w*)")
+PLACEHOLDERS = {"weights": "{weights}", "port": "{port}"}
+"""The replica fills these in, whatever the notebook's variables of those names hold."""
 GIB_PER_UNIT = {"": 1, "g": 1, "m": 1 / 1024, "t": 1024}
 
 
@@ -86,6 +88,8 @@ OPTIONS = {
         "weights", "a path, or a models:/, runs:/ or hf:// URI, given to __init__ as `weights`", "PATH"
     ),
     "--task": Option("task", "with no class, the Hugging Face task, if the files do not state it", "TASK"),
+    "--command": Option("command", "with no class, a program that serves HTTP on {port}", "COMMAND"),
+    "--health-path": Option("health_path", "the route that says the program is ready; default /health", "PATH"),
     "--vram-gb": Option("vram_gb", "GPU memory for one replica, in GiB, or `auto`", "N", _parse_vram),
     "--num-gpus": Option("num_gpus", "a fraction of one GPU, or a number of whole GPUs", "N", _parse_amount),
     "--ram-gb": Option("ram_gb", "memory for one replica, in GiB", "N", _parse_size),
@@ -141,10 +145,15 @@ def has_help_flag(line: str) -> bool:
 
 def parse_line(line: str, scope: dict[str, Any]) -> dict[str, Any]:
     """Return the options in `line` by keyword, with the model's name under `name`."""
-    return parse_words(_split_words(line), lambda word: _expand_word(word, scope))
+    return parse_words(
+        _split_words(line),
+        lambda flag, word: _expand_word(word, scope | PLACEHOLDERS if flag == "--command" else scope),
+    )
 
 
-def parse_words(all_words: Iterable[str], expand_word: Callable[[str], str] = str) -> dict[str, Any]:
+def parse_words(
+    all_words: Iterable[str], expand_word: Callable[[str, str], str] = lambda flag, word: word
+) -> dict[str, Any]:
     """Like `parse_line`, for words that a shell has split."""
     words, names = list(all_words), []
     joined: list[str] = []
@@ -152,7 +161,7 @@ def parse_words(all_words: Iterable[str], expand_word: Callable[[str], str] = st
         word = words.pop(0)
         flag, equals, value = word.partition("=")
         if not word.startswith(("-", "\u2013", "\u2014")):
-            names.append(expand_word(word))
+            names.append(expand_word("", word))
         elif flag not in OPTIONS:
             suggestions = [known for known in OPTIONS if known.startswith(flag)] or difflib.get_close_matches(
                 flag, OPTIONS, 1, 0.5
@@ -169,7 +178,7 @@ def parse_words(all_words: Iterable[str], expand_word: Callable[[str], str] = st
                 and re.fullmatch("[MGT]i?B", words[0], re.IGNORECASE)
             ):
                 value += words.pop(0)
-            joined.append(f"{flag}={expand_word(value)}")
+            joined.append(f"{flag}={expand_word(flag, value)}")
         else:
             joined.append(flag)
     arguments = vars(create_parser().parse_args(joined))

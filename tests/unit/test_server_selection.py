@@ -29,8 +29,8 @@ def write_model(directory, documents):
     return directory
 
 
-def select(source, task=None, **config):
-    with select_server(source, None, task, config) as server:
+def select(source, task=None, pip=(), **config):
+    with select_server(source, None, task, config, pip) as server:
         return server
 
 
@@ -80,7 +80,7 @@ def test_adapter_is_stored_with_its_base(tmp_path):
 
 
 def test_user_requirement_replaces_the_default(tmp_path):
-    packages = select(write_model(tmp_path, {"config.json": LLAMA_8B})).merge_packages(["torch==2.17.0"])
+    packages = select(write_model(tmp_path, {"config.json": LLAMA_8B}), pip=["torch==2.17.0"]).pip
     assert [spec for spec in packages if spec.startswith("torch")] == ["torch==2.17.0"]
 
 
