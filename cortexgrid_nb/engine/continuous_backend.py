@@ -105,8 +105,9 @@ class ContinuousBackend:
             if output.is_finished():
                 samplers.pop(request_id, None)
 
-        while manager.get_result(timeout=0):  # the last outputs of cancelled requests
-            pass
+        while unread_output := manager.get_result(timeout=0):  # those of requests that were ended early
+            if unread_output.is_finished():
+                samplers.pop(unread_output.request_id, None)
         samplers[request_id] = sampler
         manager.register_result_handler(request_id, receive_output)
         try:
@@ -128,9 +129,9 @@ class ContinuousBackend:
 
     def _end_request(self, request_id: str, *, has_started: bool) -> None:
         """After the cache has been full, the scheduler admits requests again when one finishes, but not on a cancel."""
+        self._manager.output_router.result_handlers.pop(request_id, None)  # its event loop may close now
         if has_started and self._eos_token_ids:
             self._processor.samplers[request_id].final_token_id = self._eos_token_ids[0]
         else:
             self._manager.cancel_request(request_id)
-            self._manager.output_router.result_handlers.pop(request_id, None)
             del self._processor.samplers[request_id]

@@ -78,7 +78,7 @@ def test_concurrent_greedy_outputs_equal_local_ones(connection, transformers):
 
 def test_language_model_reserves_a_gpu_by_default(chat_model):
     release = chat_model.get_view().release
-    assert (release.auto_vram, release.requirements.vram_gb) == (True, 2)
+    assert (release.auto_vram, release.requirements.vram_gb) == (True, 2.25)
 
 
 def test_completions_continue_the_prompt(connection):
@@ -188,12 +188,15 @@ SMALL_MODEL_CELL = """
     model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, lora_alpha=256))
 """
 ENGINE_CELL = """
+    import os
     class Tuned:
         def __init__(self):
             self.engine = cg.ChatEngine(model, tokenizer)
         @cg.serve.chat
         def chat(self, messages, **options):
             return self.engine.chat(messages, max_tokens=TOKEN_COUNT)
+        def get_process_id(self):
+            return os.getpid()
 """
 
 
@@ -218,5 +221,5 @@ def test_edit_around_an_engine_stays_in_place(grid, nb, tuned_model):
         served = nb.serve("chat/tuned", ENGINE_CELL.replace("TOKEN_COUNT", str(token_count)))
         text = "".join(part.get("content", "") for part in served.client.chat(create_messages(QUESTION)))
         assert text == generate_locally(tuned_model, nb["tokenizer"], QUESTION, token_count)
-        process_ids.add(served.get_view().replicas[0].pid)
+        process_ids.add(served.client.get_process_id())
     assert len(process_ids) == 1

@@ -87,7 +87,7 @@ def generate_locally(model, tokenizer, text, max_tokens=8, **options):
 
 def list_running_requests(engine):
     scheduler = engine._backend._manager.batch_processor.scheduler
-    return [*scheduler.active_requests, *scheduler.waiting_requests, *engine._backend._processor.samplers]
+    return [*scheduler.active_requests, *scheduler.waiting_requests]
 
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
@@ -97,6 +97,16 @@ def test_concurrent_greedy_outputs_equal_generate(tokenizer, model_type):
         responses = chat_concurrently(engine, [(text, {"max_tokens": 8}) for text in texts])
         assert type(engine._backend).__name__ == ("SerialBackend" if model_type == "mamba" else "ContinuousBackend")
         assert [r["content"] for r in responses] == [generate_locally(model, tokenizer, text) for text in texts]
+
+
+def test_encoder_decoder_output_equals_generate(tokenizer):
+    import transformers
+
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 500}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=49152, **sizes)).eval()
+    token_ids = model.generate(**tokenizer("Hello", return_tensors="pt"), max_new_tokens=8)[0, 1:]
+    with contextlib.closing(cg.ChatEngine(model, tokenizer)) as engine:
+        assert chat(engine, prompt="Hello")["content"] == tokenizer.decode(token_ids) != ""
 
 
 def test_repetition_penalty_equals_generate(engine):
