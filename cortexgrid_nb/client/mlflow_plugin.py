@@ -27,7 +27,7 @@ from cortexgrid_nb.store.versions import fetch_weights
 
 NUMBER_OPTIONS = ("vram_gb", "num_gpus", "ram_gb", "num_cpus", "timeout", "request_timeout")
 FLAG_OPTIONS = ("pin", "public", "force")
-OPTIONS = (*NUMBER_OPTIONS, "num_replicas", *FLAG_OPTIONS, "pip", "cors")
+OPTIONS = (*NUMBER_OPTIONS, "num_replicas", "min_replicas", "idle_timeout", *FLAG_OPTIONS, "pip", "cors")
 
 
 class GridDeploymentClient(BaseDeploymentClient):
@@ -129,7 +129,7 @@ def _parse_option(name: str, value: Any) -> Any:
         raise InvalidRequest(f"unknown config key {name!r}; the keys are {', '.join(OPTIONS)}")
     if name in ("pip", "cors"):
         return value.split() if isinstance(value, str) else value
-    if (name, value) == ("vram_gb", "auto"):
+    if (name, value) == ("vram_gb", "auto") or name == "idle_timeout":
         return value
     kind: Any = float if name in NUMBER_OPTIONS else bool if name in FLAG_OPTIONS else int
     try:

@@ -23,6 +23,7 @@ FIRST_HUE, GOLDEN_ANGLE = 211, 137.5
 PLOT_WIDTH, PLOT_HEIGHT = 100, 30
 MIN_TIMELINE_S, MAX_TIMELINE_S = 120, 3600
 MAX_TIMELINE_GPUS = 12
+MAX_JOB_ROWS = 8
 HEADROOM = 1.1
 ANSI_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[@-_])")
 BIND_WARNING = re.compile(r"(add_port|chttp2_server)\.cc:\d+\]|-- Failed to start \w+ server on port \d+")
@@ -68,6 +69,7 @@ class GPUFigure:
     name: str
     size_mib: int
     used_mib: int | None
+    is_drained: bool = False
     blocks: list[Block] = field(default_factory=list)
 
     @property
@@ -83,7 +85,7 @@ class TierFigure:
 
     @property
     def free_mib(self) -> int:
-        return sum(gpu.size_mib - gpu.reserved_mib for gpu in self.gpus)
+        return sum(gpu.size_mib - gpu.reserved_mib for gpu in self.gpus if not gpu.is_drained)
 
 
 def format_gpu_name(node: Node, gpu_id: int) -> str:
@@ -100,7 +102,10 @@ def create_tiers(
     nodes = {node.id: node for node in snapshot.nodes}
     gpus = {
         (node.id, gpu_id): GPUFigure(
-            format_gpu_name(node, gpu_id), node.gpu_memory_mib, (used_mib or {}).get(node.id, {}).get(gpu_id) or None
+            format_gpu_name(node, gpu_id),
+            node.gpu_memory_mib,
+            (used_mib or {}).get(node.id, {}).get(gpu_id) or None,
+            node.is_drained,
         )
         for node in snapshot.nodes
         for gpu_id in range(node.gpu_count)
@@ -163,6 +168,7 @@ def create_plots(samples: Sequence[UsageSample]) -> list[Plot]:
     """Return no plot for a quantity that has been zero throughout."""
     series = {
         ("requests a second", "{:g}"): [sample.usage.per_second for sample in samples],
+        ("tokens a second", "{:g}"): [sample.usage.tokens_per_second for sample in samples],
         ("median latency", "{:g} ms"): [sample.usage.latency_ms or 0 for sample in samples],
         ("GPU memory", "{:.1f} GiB"): [sample.vram_mib / 1024 for sample in samples],
     }

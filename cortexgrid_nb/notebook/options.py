@@ -198,7 +198,7 @@ def format_line(arguments: dict[str, Any]) -> str:
     words = [MAGIC, _quote_value(arguments["name"])]
     for flag, option in OPTIONS.items():
         value: Any = arguments.get(option.keyword)
-        is_zero_timeout = option.parse is _parse_seconds and value == 0
+        is_zero_timeout = option.keyword.endswith("timeout") and value == 0
         if is_zero_timeout or (value and (option.keyword, value) != ("num_replicas", 1)):
             values = [f"{key}={item}" for key, item in value.items()] if isinstance(value, dict) else value
             words += [

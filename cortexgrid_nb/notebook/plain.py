@@ -73,6 +73,7 @@ def format_grid(grid: Grid, view: GridView) -> str:
     for tier in figures.create_tiers(view.snapshot):
         for gpu in tier.gpus:
             allocations = ", ".join(f"{block.name} ({format_gib(block.mib)})" for block in gpu.blocks) or "free"
+            allocations += "; drained" if gpu.is_drained else ""
             lines.append(
                 f"  {gpu.name}, {format_gib(tier.gpu_memory_mib)}{', simulated' * tier.simulated}: {allocations}"
             )

@@ -15,7 +15,7 @@ from cortexgrid_nb.records import Records, format_duration, format_gib, format_s
 STYLE_CLASSES = {
     "good": ("running", "ready", "chosen", "RUNNING"),
     "busy": ("deploying", "not_started", "uploading", "fallback", "STARTING"),
-    "warn": ("waiting", "unhealthy", "fits after pausing", "stale"),
+    "warn": ("waiting", "unhealthy", "fits after pausing", "drained", "stale"),
     "bad": ("failed", "failed to start", "upload_failed", "broken"),
 }
 
@@ -58,6 +58,7 @@ def _get_environment() -> jinja2.Environment:
         "size": format_size,
         "duration": format_duration,
         "clock": lambda seconds: time.strftime("%H:%M:%S", time.localtime(seconds)),
+        "moment": lambda seconds: time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds)),
         "short": figures.shorten_name,
         "shorten_names": figures.shorten_names,
         "hue": figures.get_hue,

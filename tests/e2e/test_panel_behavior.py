@@ -305,3 +305,28 @@ def test_form_deploys_a_source_with_no_class(grid, tab, tmp_path):
     click_button(panel, "Deploy")
     expect(get_phase_badge(panel)).to_have_text("running")
     assert grid.deployment("classless").client.predict([[1]]).tolist() == [7]
+
+
+def test_grid_panel_shows_jobs_reservations_and_drained_nodes(grid, nb, tab, gate):
+    cls = nb.define_class(f"""
+        import os, time
+        class Trainer:
+            def fit(self):
+                cg.report_progress(3, 10)
+                while os.path.exists("{gate}"):
+                    time.sleep(0.01)
+    """)
+    gate.touch()
+    grid.drain_node("sim-2")
+    try:
+        job = grid.deploy(cls, "trainer", vram_gb=4).client.fit.submit()
+        with grid.reserve(vram_gb=20, node="sim-3"):
+            panel = show_panel(tab, "grid")
+            expect(panel.locator("tr:has(progress)")).to_contain_text("3 of 10")
+            expect(panel.locator("tr", has_text="20 GiB VRAM").first).to_contain_text("on sim-3")
+            expect(panel.locator(".cg-gpu", has_text="sim-2").first).to_contain_text("drained")
+    finally:
+        grid.undrain_node("sim-2")
+    gate.unlink()
+    job.result()
+    expect(panel).not_to_contain_text(re.compile("3 of 10|Reservations|undrain_node"))

@@ -119,6 +119,7 @@ OPTION_VALUES = {
     "num_cpus": AMOUNTS,
     "num_replicas": st.integers(2, 10**6),
     "timeout": AMOUNTS | st.just(0.0),
+    "idle_timeout": st.floats(0.001, 1e7),
     "weights": TEXTS.filter(bool),
     "pip": st.lists(TEXTS.filter(bool), min_size=1, max_size=2),
     "config": st.dictionaries(

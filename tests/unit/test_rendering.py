@@ -17,7 +17,7 @@ from cortexgrid_nb.notebook.presenter import NotebookPresenter
 from cortexgrid_nb.notebook.render import render
 from cortexgrid_nb.notebook.widgets.grid_panel import render_grid_regions
 from cortexgrid_nb.placement.preview import preview_placement
-from cortexgrid_nb.protocol.schemas import AllocationInterval, Event, GridView, ModelView, Usage
+from cortexgrid_nb.protocol.schemas import AllocationInterval, Event, GridView, ModelView, ReservationView, Usage
 from cortexgrid_nb.records import ModelRef, Records, RequestRecord
 from cortexgrid_nb.store.documents import Release
 
@@ -151,3 +151,18 @@ def test_bundle_warns_of_training_mode(nb, statement, warning_count):
                 return net(x)
     """)
     assert sum("`net` is in training mode" in text for text in build_bundle(cls).warnings) == warning_count
+
+
+def test_chat_models_panel_plots_tokens_a_second():
+    samples = [figures.UsageSample(time, Usage(tokens_per_second=rate), 0) for time, rate in ((0, 0), (2, 41.5))]
+    assert [(plot.title, plot.latest) for plot in figures.create_plots(samples)] == [("tokens a second", "41.5")]
+
+
+def test_waiting_reservation_is_listed_with_its_reason():
+    view = create_grid_view(SnapshotBuilder(node=24).add_pending("reservation", 20))
+    fields = {"node_name": "", "gpu_ids": (), "gpu_uuids": (), "expires_at": None}
+    reservation = ReservationView(
+        id="1", owner="ada", requirements=create_requirements(20), is_ready=False, reason="m is busy", **fields
+    )
+    view = replace(view, models={}, reservations=(reservation,))
+    assert "m is busy" in "".join(render_grid_regions(GRID, view, live=True))

@@ -63,6 +63,7 @@ class DeploymentControls:
             panel.create_button("Pin", deployment.pin),
             panel.create_button("Unpin", deployment.unpin),
         )
+        self._enable = panel.create_button("Enable", deployment.enable)
         self._rollback = panel.create_button("Roll back", deployment.rollback)
         self._replica_count = TextField(placeholder="replicas", layout={"width": "56px"})
         scale = panel.create_form_button("Scale to", self._prepare_scale)
@@ -75,7 +76,7 @@ class DeploymentControls:
             deployment.undeploy,
             {"Force, and end its calls": lambda: deployment.undeploy(force=True)},
         )
-        buttons = (self._pause, self._resume, self._pin, self._unpin, self._rollback, scale)
+        buttons = (self._pause, self._resume, self._enable, self._pin, self._unpin, self._rollback, scale)
         return create_row(*buttons, self._replica_count, restart, undeploy)
 
     def _prepare_scale(self) -> Action:
@@ -91,8 +92,9 @@ class DeploymentControls:
 
     def _render_buttons(self, model: ModelView) -> None:
         is_stopped = model.phase in (ServingPhase.PAUSED, ServingPhase.FAILED)
-        visibility = {self._pause: not is_stopped, self._resume: is_stopped, self._pin: not model.pinned}
+        visibility = {self._pause: not is_stopped, self._pin: not model.pinned}
         visibility |= {self._unpin: model.pinned, self._rollback: model.rollback_version is not None}
+        visibility |= {self._enable: model.is_disabled, self._resume: is_stopped and not model.is_disabled}
         for button, is_visible in visibility.items():
             set_visible(button, is_visible)
         self._rollback.description = f"Roll back to version {model.rollback_version}"

@@ -1,4 +1,4 @@
-"""The live grid: GPUs, queue, models, timeline and events."""
+"""The live grid: GPUs, queue, models, jobs, reservations, timeline and events."""
 
 import ipywidgets as widgets
 
@@ -20,6 +20,8 @@ def render_grid_regions(grid: Grid, view: GridView, *, live: bool) -> list[str]:
         render("grid.suspended", view),
         render("parts.label", "Models"),
         render("grid.models", view) if live else render("parts.scrolled", render("grid.models", view)),
+        render("grid.jobs", view, live),
+        render("grid.reservations", view),
         render("grid.calls", view),
         render("grid.timeline", view) if live else "",
         render("grid.events", view),
