@@ -104,7 +104,7 @@ COMMANDS = {
 }
 
 
-def run_command(arguments: Sequence[str] | None, program: str) -> int:
+def create_parser(program: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(program, description="Serve notebook classes on Ray.", allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -137,6 +137,11 @@ def run_command(arguments: Sequence[str] | None, program: str) -> int:
     parsers["gc"].add_argument(
         "--keep-last", type=int, metavar="N", help="first delete all but each model's newest N and served versions"
     )
+    return parser
+
+
+def run_command(arguments: Sequence[str] | None, program: str) -> int:
+    parser = create_parser(program)
     options, extra_arguments = parser.parse_known_args(arguments)
     if extra_arguments and options.command not in ("lab", "deploy"):
         parser.error(f"unrecognized arguments: {' '.join(extra_arguments)}")

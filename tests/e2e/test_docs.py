@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import cortexgrid_nb as cg
-from cortexgrid_nb.cli.main import COMMANDS
+from cortexgrid_nb.cli.main import create_parser
 from cortexgrid_nb.notebook.options import OPTIONS
 
 ROOT = Path(__file__).parents[2]
@@ -32,7 +32,10 @@ def test_doc_examples_run(page, grid, nb):
 def test_option_and_command_tables_match_code():
     documented = [entry for entry in list_first_column("magic.md") if entry.startswith("--")]
     assert documented == [f"{flag} {option.metavar}".strip() for flag, option in OPTIONS.items()]
-    assert list_first_column("operations.md") == [f"cortexgrid-nb {name}" for name in COMMANDS]
+    commands = re.findall(r"^    ([a-z-]+)", create_parser("cortexgrid-nb").format_help(), re.MULTILINE)
+    table = (ROOT / "docs" / "operations.md").read_text().partition("| exit code")[0]
+    assert {entry.split()[1] for entry in list_first_column("operations.md")} < set(commands)
+    assert [name for name in commands if not re.search(f"`(cortexgrid-nb )?{name}[` ]", table)] == []
 
 
 def test_api_tables_match_code():

@@ -102,7 +102,7 @@ def test_memory_of_a_child_is_measured_suspended_and_restored(parent, get_used_m
     assert parent.get_view().vram_mib == 6000
     parent.pause()
     assert ("suspended" in parent.status().message, get_used_mib()) == (True, 0)
-    assert (parent.client.list_pids(), get_used_mib()) == (pids, 6000)
+    assert (parent.client.list_pids(), get_used_mib()) == (pids, 6000), parent.grid.list_events()[-5:]
 
 
 def test_failed_checkpoint_of_a_child_unloads_the_model(parent, shared_home, get_used_mib):
