@@ -19,7 +19,7 @@ from cortexgrid_nb.client.releases import load_release
 from cortexgrid_nb.client.serving_options import ServingOptions
 from cortexgrid_nb.client.vram_estimate import estimate_vram_gb, estimate_weight_bytes
 from cortexgrid_nb.errors import Conflict, CortexGridError, DoesNotFit, InvalidRequest, WaitTimeout
-from cortexgrid_nb.placement.fit import count_gpus, explain_infeasible
+from cortexgrid_nb.placement.fit import count_gpus, explain_refusal
 from cortexgrid_nb.placement.plan import list_names
 from cortexgrid_nb.placement.preview import PlacementPreview, preview_placement
 from cortexgrid_nb.placement.snapshot import CallNode
@@ -218,7 +218,7 @@ class Rollout:
         ref = self.deployment.ref
         view = self.deployment.grid.controller.get_view([ref])
         check_python(manifest, view.python)
-        if reason := explain_infeasible(view.snapshot.nodes, requirements):
+        if reason := explain_refusal(view.snapshot.nodes, requirements):
             raise DoesNotFit(f"{ref} {reason}")
         self.view, self.viewed_at = view.models.get(str(ref)), view.now
         if self.view and self.view.phase is not ServingPhase.DELETING:

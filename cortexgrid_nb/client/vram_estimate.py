@@ -12,7 +12,7 @@ from typing import Any
 from cortexgrid_nb.engine import cache_size
 from cortexgrid_nb.errors import DoesNotFit
 from cortexgrid_nb.gpu.limits import CONTEXT_MIB
-from cortexgrid_nb.placement.fit import count_gpus, explain_infeasible
+from cortexgrid_nb.placement.fit import count_gpus, explain_refusal
 from cortexgrid_nb.placement.snapshot import Node
 from cortexgrid_nb.records import ModelRequirements
 
@@ -70,7 +70,7 @@ class MemoryEstimate:
             vram_gb, needed = 0, replace(stated, vram_gb=stated.vram_gb or self.min_vram_gb)
         else:
             vram_gb, needed = 0, replace(stated, ram_gb=max(stated.ram_gb, self.cpu_ram_gb))
-        if reason := explain_infeasible(nodes, needed):
+        if reason := explain_refusal(nodes, needed):
             raise DoesNotFit(f"the model {reason}. Nothing was downloaded; choose a smaller or a quantized model")
         return vram_gb
 

@@ -40,9 +40,9 @@ def services(tmp_path_factory):
 
 
 @contextlib.contextmanager
-def cluster(directory, services, token):
+def cluster(directory, services, token, **options):
     mlflow, s3 = services
-    with RayHead(directory, NODE_ENV or sys.prefix, s3.variables, token) as head:
+    with RayHead(directory, NODE_ENV or sys.prefix, s3.variables, token, **options) as head:
         head.wait().variables = s3.variables | {
             "CORTEXGRID_RAY_URL": head.ray_url,
             "CORTEXGRID_SERVE_URL": head.serve_url,
@@ -238,3 +238,15 @@ def test_half_set_or_unreachable_cluster_is_an_error(monkeypatch, tmp_path):
     with pytest.raises(cg.ServiceError, match=f"Ray's dashboard at {closed} did not respond"):
         cg.connect(serve_url=closed, mlflow_uri=closed, store=str(tmp_path))
     assert not (tmp_path / "home" / "run.json").exists()
+
+
+def test_waiting_model_requests_a_node_that_ends_once_it_is_empty(tmp_path, services, nb, monkeypatch):
+    with cluster(tmp_path, services, token=True, is_autoscaled=True) as head:
+        configure(monkeypatch, head)
+        grid = cg.connect()
+        assert grid.vram_tiers() == []
+        served = nb.serve("elastic --vram-gb 20", ECHO.format(1))
+        assert (served.client.run(), grid.vram_tiers()) == (1, [24576])
+        served.pause(unload=True)
+        wait_until(lambda: not grid.vram_tiers(), 120)
+        assert served.client.run() == 1

@@ -108,7 +108,7 @@ def create_mlflow_server(directory, admin_password=None):
 class RayHead(Server):
     """`ray start --head` with Ray's own defaults and one 24 GiB GPU, from the environment at `prefix`."""
 
-    def __init__(self, directory, prefix=sys.prefix, variables=None, token=True):
+    def __init__(self, directory, prefix=sys.prefix, variables=None, token=True, is_autoscaled=False):
         directory, port = Path(directory), find_free_port()
         self.serve_url = f"http://127.0.0.1:{find_free_port()}"
         self.scratch = tempfile.mkdtemp(prefix="ray", dir="/tmp")
@@ -130,9 +130,37 @@ class RayHead(Server):
         ]
         command += ["--dashboard-agent-listen-port=0", "--object-store-memory=200000000", "--disable-usage-stats"]
         command += ["--min-worker-port=0", "--max-worker-port=0", f"--ray-client-server-port={find_free_port()}"]
-        command += ["--num-gpus=1", f"--resources={json.dumps({'vram_mib': 24576})}", "--labels=vram_mib=24576"]
+        if is_autoscaled:
+            command += ["--num-gpus=0", f"--autoscaling-config={self._configure_autoscaler(directory)}"]
+        else:
+            command += ["--num-gpus=1", f"--resources={json.dumps({'vram_mib': 24576})}", "--labels=vram_mib=24576"]
         self.ray_url = f"http://127.0.0.1:{port}"
         super().__init__(command, directory, f"{self.ray_url}/api/authentication_mode", environment)
+
+    def _configure_autoscaler(self, directory):
+        """The head has no GPU. Ray's fake provider starts up to two nodes with one, as processes on this machine."""
+        from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
+
+        gpu_type = {"resources": {"CPU": 1, "GPU": 1, "vram_mib": 24576, "object_store_memory": 100_000_000}}
+        gpu_type |= {"labels": {"vram_mib": "24576"}, "node_config": {}, "min_workers": 0, "max_workers": 2}
+        provider = {"type": "fake_multinode", "gcs_address": self.address, "head_node_id": FAKE_HEAD_NODE_ID}
+        provider |= {"launch_multiple": True, "disable_node_updaters": True, "disable_launch_config_check": True}
+        config = {"cluster_name": "fake", "max_workers": 2, "idle_timeout_minutes": 0.2, "provider": provider}
+        config |= {"auth": {}, "head_node_type": "head", "upscaling_speed": 1}
+        config["available_node_types"] = {
+            "head": {"resources": {}, "node_config": {}, "max_workers": 0},
+            "gpu": gpu_type,
+        }
+        (directory / "autoscaler.json").write_text(json.dumps(config))
+        self.environment |= {
+            "RAY_FAKE_CLUSTER": "1",
+            "RAY_enable_autoscaler_v2": "1",
+            "AUTOSCALER_UPDATE_INTERVAL_S": "1",
+            "RAY_NODE_TYPE_NAME": "head",
+            "RAY_CLOUD_INSTANCE_ID": FAKE_HEAD_NODE_ID,
+            "RAY_OVERRIDE_NODE_ID_FOR_TESTING": FAKE_HEAD_NODE_ID,
+        }
+        return directory / "autoscaler.json"
 
     def wait(self):
         super().wait()
