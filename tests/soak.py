@@ -1,4 +1,4 @@
-"""Random deploys, edits and calls over 20 models on a temporary grid, with a kill every 30 s.
+"""Random deploys, edits, calls, jobs and reservations over 20 models on a temporary grid, with a kill every 30 s.
 
 python tests/soak.py [SECONDS]
 """
@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 import time
+import uuid
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -37,6 +38,10 @@ class Model:
         self.setup = [suffix, {}]
     def run(self):
         return [*self.setup, {}]
+    def append_line(self, path: str, line: str):
+        with open(path, "a") as file:
+            print(line, file=file)
+        return line
 """
 HUNG_S = 120
 GPU_COUNT = 4
@@ -49,6 +54,7 @@ class Soak:
         self.counts, self.stopped = Counter(), threading.Event()
         # For each model, the responses of the versions that were requested, and the index of the last that succeeded.
         self.requested, self.serving, self.handles = {f"m{n}": [] for n in range(20)}, {}, {}
+        self.jobs, self.job_log = {}, home.path.with_name("jobs.txt")
 
     def deploy_model(self, name, rng):
         requested = self.requested[name]
@@ -68,6 +74,28 @@ class Soak:
         with self.count_outcome("calls"):
             response = self.handles[name].client.run()
             assert response in self.requested[name][oldest:], (response, oldest)
+
+    def submit_job(self, rng):
+        line, client = uuid.uuid4().hex, self.handles[rng.choice(list(self.handles))].client
+        with self.count_outcome("jobs"):
+            self.jobs[line] = client.append_line.submit(str(self.job_log), line)
+
+    def reserve_memory(self, rng):
+        with self.count_outcome("reservations"), self.grid.reserve(vram_gb=rng.choice([6, 20]), timeout=HUNG_S):
+            self.stopped.wait(3)
+
+    def check_jobs(self):
+        """Each accepted job has run once, or has failed with a reason and run at most once."""
+        wait_until(lambda: not self.grid.controller.get_view().jobs, HUNG_S)
+        run_counts = Counter(self.job_log.read_text().split())
+        assert max(run_counts.values()) == 1
+        for line, job in self.jobs.items():
+            status = job.status()
+            self.counts[f"jobs that {status.phase}"] += 1
+            if status.phase == "succeeded":
+                assert (job.result(), run_counts[line]) == (line, 1)
+            else:
+                assert "may have run" in status.error or (status.error and not run_counts[line]), status
 
     def check_gpus(self, _):
         with self.count_outcome("checks"):
@@ -123,6 +151,7 @@ class Soak:
             self.deploy_model(name, random.Random(0))
         before = self.measure_footprint()
         loops = [(self.edit_model, 1), (self.check_gpus, 0.2), (self.kill_process, 30), *[(self.call_model, 0.05)] * 3]
+        loops += [(self.submit_job, 0.5), (self.reserve_memory, 10)]
         with ThreadPoolExecutor(len(loops)) as pool:
             running = [
                 pool.submit(self.repeat_action, work, every_s, seed) for seed, (work, every_s) in enumerate(loops)
@@ -131,6 +160,7 @@ class Soak:
             self.stopped.set()
         for loop in running:
             loop.result()
+        self.check_jobs()
         wait_until(lambda: all(model.settled for model in self.grid.controller.get_view().models.values()))
         for name, handle in self.handles.items():
             assert handle.client.run() in self.requested[name][self.serving[name] :]

@@ -241,9 +241,13 @@ def find_grid_processes(home, *words):
 def find_overcommitted_gpus(grid):
     """From the GPUs that Ray gave each replica, and what its model asked for."""
     reserved_gib, sizes = Counter(), {}
-    for model in grid.controller.get_view().models.values():
+    view = grid.controller.get_view()
+    for reservation in view.reservations:
+        for gpu_id in reservation.gpu_ids if reservation.is_ready else ():
+            reserved_gib[reservation.node_name, gpu_id] += reservation.requirements.vram_gb / len(reservation.gpu_ids)
+    for model in view.models.values():
         for replica in model.replicas:
             for gpu_id in replica.gpu_ids:
                 reserved_gib[replica.node_name, gpu_id] += model.newest.requirements.vram_gb / len(replica.gpu_ids)
                 sizes[replica.node_name, gpu_id] = replica.vram_mib / 1024
-    return {gpu_id: gib for gpu_id, gib in reserved_gib.items() if gib > sizes[gpu_id]}
+    return {gpu_id: gib for gpu_id, gib in reserved_gib.items() if gib > sizes.get(gpu_id, gib)}
