@@ -381,3 +381,20 @@ def test_models_call_models(grid, nb):
         top.client.run(4)
     with pytest.raises(cg.NotFound, match="deploy that first"):
         nb.serve("other", "class Other:\n    def run(self):\n        return run_leaf(1)")
+
+
+def test_grid_openai_url_reaches_own_routes(grid, nb):
+    served = nb.serve(
+        "own/routes",
+        """
+        from fastapi import FastAPI
+        app = FastAPI()
+        @cg.serve.ingress(app)
+        class Model:
+            @app.post("/v1/embeddings")
+            def embed(self, request: dict):
+                return {"data": [{"index": 0, "embedding": [len(request["input"])]}]}
+        """,
+    )
+    response = create_openai_client(grid.openai_url, served).embeddings.create(model="own/routes", input="four")
+    assert response.data[0].embedding == [4]

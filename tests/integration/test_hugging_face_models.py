@@ -216,10 +216,12 @@ def test_adapter_is_served_with_its_base(grid, nb, tuned_model):
 
 
 def test_edit_around_an_engine_stays_in_place(grid, nb, tuned_model):
+    # Generating changes the pickled state of a model, so it precedes the first deploy.
+    expected_texts = {count: generate_locally(tuned_model, nb["tokenizer"], QUESTION, count) for count in (3, 6)}
     process_ids = set()
-    for token_count in (3, 6):
+    for token_count, expected_text in expected_texts.items():
         served = nb.serve("chat/tuned", ENGINE_CELL.replace("TOKEN_COUNT", str(token_count)))
         text = "".join(part.get("content", "") for part in served.client.chat(create_messages(QUESTION)))
-        assert text == generate_locally(tuned_model, nb["tokenizer"], QUESTION, token_count)
+        assert text == expected_text
         process_ids.add(served.client.get_process_id())
     assert len(process_ids) == 1
