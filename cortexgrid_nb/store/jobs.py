@@ -42,7 +42,7 @@ class JobRecord:
     error: str = ""
 
     def __str__(self) -> str:
-        return f"job {self.id[:8]} ({self.ref}{self.endpoint}, from {self.caller})"
+        return f"job {self.id[:8]} ({self.ref}{self.endpoint}, from {self.caller.strip('()')})"
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,9 @@ class NodeTracker:
         """`replicas` are those on this node."""
         self.reports[node_id] = report
         self._update_nodes()
-        own_pids = report.replica_pids | {replica.status.process.pid for replica in replicas}
+        # The monitor does not know a replica that has started since it was asked.
+        roots = {replica.status.process.pid for replica in replicas}
+        own_pids = report.replica_pids | roots | {pid for pid, pids in report.ancestor_pids.items() if roots & pids}
         allocations = self._process_allocations[node_id] = []
         for gpu_id, gpu in enumerate(report.gpus):
             visible = {pid: mib for pid, mib in gpu.process_mib.items() if pid in report.process_names}
