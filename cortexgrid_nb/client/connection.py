@@ -89,12 +89,12 @@ def connect(
     report_progress = get_presenter().report_progress
     if simulate is None and (cluster := find_configured_cluster(**arguments)):
         grid = cluster.create_grid()
-        dashboard, prepare = Dashboard(cluster.ray_url), partial(_prepare_first_deploy, grid.mlflow_uri)
+        dashboard, prepare = Dashboard(cluster.ray_url), partial(prepare_first_deploy, grid.mlflow_uri)
         ensure_controller(grid.controller, dashboard, grid.serve_url, grid.store.uri, report_progress, prepare)
         grid.controller.switch_to_router()
     else:
         home = Home()
-        prepare = partial(_prepare_first_deploy, home.mlflow_uri)
+        prepare = partial(prepare_first_deploy, home.mlflow_uri)
         grid = create_local_grid(home, control.start_grid(home, simulate, report_progress, prepare))
     _set_tracking_uri(grid)
     _connected_grids[grid.registry.grid_id] = grid
@@ -151,8 +151,8 @@ def _disable_telemetry() -> None:
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 
 
-def _prepare_first_deploy(mlflow_uri: str) -> None:
-    """This takes about two seconds, so it overlaps the grid's start. A thread would race the user's imports."""
+def prepare_first_deploy(mlflow_uri: str) -> None:
+    """This takes about two seconds, so it overlaps the grid's start. No other thread may import meanwhile."""
     importlib.import_module("mlflow")
     for store in () if mlflow_uri.startswith("http") else ("model_registry", "tracking", "tracing"):
         with contextlib.suppress(ModuleNotFoundError):  # MLflow's layout is not public

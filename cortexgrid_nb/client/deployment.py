@@ -181,7 +181,7 @@ class Deployment(CallableModel):
         if version is not None:
             if (view := self.get_view()) is None or view.newest is None:
                 raise NotFound(f"{self.ref} is not deployed; deploy_model(..., version={version}) deploys it")
-            chosen, _ = load_release(self.grid, self.ref, view.newest.source or self.ref, version)
+            chosen, _ = load_release(self.grid.registry, self.ref, view.newest.source or self.ref, version)
         self.grid.controller.roll_back_model(self.ref, release_id, chosen)
         self.wait_for_release(release_id, deadline)
 
@@ -203,7 +203,7 @@ class Deployment(CallableModel):
         view = self.get_view()
         if view is None or (release := view.release or view.newest) is None:
             raise NotFound(f"{self.ref} is not deployed")
-        return self.grid.get_manifest(release.bundle).endpoints
+        return self.grid.registry.get_manifest(release.bundle).endpoints
 
     def wait_for_release(self, release_id: str, deadline: Deadline, listener: ViewListener | None = None) -> None:
         """Wait for the outcome of one release. Raises ModelDeployFailed, Conflict or WaitTimeout."""

@@ -1,18 +1,16 @@
 """A connected grid: the registry's calls, and those that serve."""
 
-import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
-from functools import lru_cache, wraps
+from functools import wraps
 from pathlib import Path
 from typing import Any, Concatenate, Literal
 
-from cortexgrid_nb.bundle.manifest import Manifest
 from cortexgrid_nb.calling.jobs import Job
 from cortexgrid_nb.client.controller_client import ControllerClient
 from cortexgrid_nb.client.deployment import DEFAULT_TIMEOUT_S, Deadline, Deployment, validate_replica_count
 from cortexgrid_nb.client.history import History, Since
+from cortexgrid_nb.client.keys import create_named_key
 from cortexgrid_nb.client.maintenance import drain_node
 from cortexgrid_nb.client.reservation import Reservation, reserve_gpus
 from cortexgrid_nb.client.rollout import Rollout
@@ -36,16 +34,12 @@ from cortexgrid_nb.records import (
     ReplicaPlacement,
     ServingStatus,
     UsageRecord,
-    check_name,
-    get_current_user,
     parse_duration,
-    to_datetime,
-    validate_positive_integer,
 )
 from cortexgrid_nb.registry.models import Config, PathLike, Registry, validate_config, validate_requirements
 from cortexgrid_nb.registry.usage import measure_store_usage
 from cortexgrid_nb.runtime.node.disk import inspect_disk
-from cortexgrid_nb.store.keys import LIMITED_KEY_PREFIX, NamedKey, generate_key, hash_key, parse_model_patterns
+from cortexgrid_nb.store.keys import NamedKey
 from cortexgrid_nb.store.store import Store
 
 
@@ -96,7 +90,6 @@ class Grid:
         self.controller = ControllerClient(serve_url, store, hint, is_local=self.is_local)
         self.registry = Registry(mlflow_uri, store, cache, serve_url, self.controller.forget_versions)
         self.history = History(store, self.controller)
-        self.get_manifest = lru_cache(maxsize=32)(lambda digest: store.get_document(digest, Manifest))
 
     @property
     def router_url(self) -> str:
@@ -330,27 +323,8 @@ class Grid:
         max_concurrency: int | None = None,
     ) -> str:
         """Return a new key for your own models, or for these names or patterns, such as `chat/*`."""
-        check_name("key name", name)
-        patterns, key = parse_model_patterns("*" if models is None else models), generate_key()
-        if max_concurrency is not None:
-            max_concurrency, key = (
-                validate_positive_integer("max_concurrency", max_concurrency),
-                LIMITED_KEY_PREFIX + key,
-            )
-        expires_at = None if expires_in is None else to_datetime(time.time() + parse_duration("expires_in", expires_in))
-        now, digest = datetime.now(UTC).replace(microsecond=0), hash_key(key.encode())
-        self.controller.create_key(
-            NamedKey(
-                name=name,
-                models=patterns,
-                created_at=now,
-                owner=get_current_user(),
-                digest=digest,
-                own_models_only=models is None,
-                expires_at=expires_at,
-                max_concurrency=max_concurrency,
-            )
-        )
+        key, record = create_named_key(name, models, expires_in, max_concurrency)
+        self.controller.create_key(record)
         return key
 
     def list_keys(self) -> Records[NamedKey]:

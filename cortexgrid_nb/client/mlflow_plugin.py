@@ -98,7 +98,7 @@ def _update_model(served: Deployment, model_uri: str | None, changes: dict[str, 
         raise InvalidRequest(f"model_uri must be a models:/ or runs:/ URI, not {model_uri!r}")
     keywords, source = merge_deploy_options(view, changes), release.source or view.ref
     numbers = {name: keywords[name] for name in vars(release.requirements) if keywords[name] != "auto"}
-    requirements, manifest = replace(release.requirements, **numbers), grid.get_manifest(release.bundle)
+    requirements, manifest = replace(release.requirements, **numbers), grid.registry.get_manifest(release.bundle)
     rollout = Rollout(served, ServingOptions.from_keywords(keywords))
     get_presenter().watch_rollout(rollout)
     if model_uri is None and "pip" not in changes and changes.get("vram_gb") != "auto":

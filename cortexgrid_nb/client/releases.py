@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import uuid
-from typing import TYPE_CHECKING
 
 from cortexgrid_nb.bundle.manifest import Manifest
 from cortexgrid_nb.records import ModelRef
+from cortexgrid_nb.registry.models import Registry
 from cortexgrid_nb.store.documents import Release
 
-if TYPE_CHECKING:
-    from cortexgrid_nb.client.grid import Grid
 
-
-def load_release(grid: Grid, name: ModelRef, source: ModelRef, version: int | None) -> tuple[Release, Manifest]:
+def load_release(registry: Registry, name: ModelRef, source: ModelRef, version: int | None) -> tuple[Release, Manifest]:
     """Return a private release that serves `version` of `source`, by default its newest, under `name`."""
-    saved = grid.registry.get_ready_version(source, version)
-    contents = grid.registry.read_contents(saved)
-    manifest = grid.get_manifest(contents.bundle)
+    saved = registry.get_ready_version(source, version)
+    contents = registry.read_contents(saved)
+    manifest = registry.get_manifest(contents.bundle)
     release = Release(
         id=uuid.uuid4().hex,
         version=saved.version,
@@ -29,7 +26,7 @@ def load_release(grid: Grid, name: ModelRef, source: ModelRef, version: int | No
         requirements=saved.requirements,
         public=False,
         source=None if source == name else source,
-        mlflow_uri=grid.mlflow_uri,
+        mlflow_uri=registry.versions.uri,
         callees=manifest.callees,
         openai_paths=manifest.openai_paths,
         app_cors=manifest.app_cors,

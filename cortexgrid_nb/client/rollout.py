@@ -136,7 +136,7 @@ class Rollout:
         grid, options = self.deployment.grid, self.options
         with self._record_outcome():
             grid.registry.sync_deletions()
-            release, self.manifest = load_release(grid, self.deployment.ref, source, version)
+            release, self.manifest = load_release(grid.registry, self.deployment.ref, source, version)
             if settings:
                 release = replace(release, requirements=settings[0], config=settings[1])
             view = self._check_grid(self.manifest, release.requirements)
@@ -251,7 +251,7 @@ class Rollout:
     def _explain_update(self, update: Update, new: Release, manifest: Manifest, old: Release, is_loaded: bool) -> str:
         if update is Update.NONE:
             return update.value
-        previous = self.deployment.grid.get_manifest(old.bundle)
+        previous = self.deployment.grid.registry.get_manifest(old.bundle)
         if update is Update.IN_PLACE:
             changed = list_names(manifest.list_changes(previous, setup_only=False)) or "its serving options"
             if is_loaded:

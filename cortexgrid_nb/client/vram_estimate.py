@@ -16,7 +16,6 @@ from cortexgrid_nb.placement.fit import count_gpus, explain_refusal
 from cortexgrid_nb.placement.snapshot import Node
 from cortexgrid_nb.records import ModelRequirements
 
-AUTO = "auto"
 ACTIVATION_HEADROOM = 1.2
 ITEM_SIZES = {"float32": 4, "float16": 2, "bfloat16": 2}
 FORMATS = {"safetensors": "safetensors", "gguf": "gguf", "onnx": "onnx", "onnx_data": "onnx", "onnx.data": "onnx"}

@@ -14,7 +14,7 @@ from IPython.core.magic import no_var_expand
 from cortexgrid_nb.errors import InvalidRequest
 from cortexgrid_nb.notebook import options
 from cortexgrid_nb.notebook.completion import complete_magic
-from cortexgrid_nb.notebook.preloading import ImportPreloader
+from cortexgrid_nb.notebook.preloading import ClientPreloader, ImportPreloader
 from cortexgrid_nb.notebook.presenter import NotebookPresenter
 from cortexgrid_nb.presentation import get_presenter, set_presenter
 from cortexgrid_nb.records import ModelRef
@@ -46,6 +46,9 @@ def register_magics(shell: Any) -> None:
         preloader = ImportPreloader(shell.history_manager.input_hist_raw)
         shell.events.register("pre_run_cell", preloader.read_cell)
         shell.events.register("post_run_cell", preloader.send_libraries)
+        client_preloader = ClientPreloader()
+        shell.events.register("pre_run_cell", client_preloader.wait_for_imports)
+        shell.events.register("post_run_cell", client_preloader.start_imports)
 
 
 def _move_magic_to_first_line(lines: list[str]) -> list[str]:

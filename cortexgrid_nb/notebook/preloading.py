@@ -1,8 +1,9 @@
-"""Makes the grid import a large library while the notebook does, so that the first deploy does not wait for it."""
+"""Imports, on the grid and in the kernel, that the first deploy would otherwise wait for."""
 
 import contextlib
 import os
 import re
+import sys
 import threading
 from typing import Any
 
@@ -44,6 +45,24 @@ class ImportPreloader:
                 threading.Thread(
                     target=_request_preload, args=(grid, sorted(self._sent), environment), daemon=True
                 ).start()
+
+
+class ClientPreloader:
+    """Once a grid is connected, imports MLflow while the kernel is idle. Its methods are IPython event callbacks."""
+
+    def __init__(self) -> None:
+        self._thread: threading.Thread | None = None
+
+    def start_imports(self, _result: object = None) -> None:
+        connection = sys.modules.get("cortexgrid_nb.client.connection")
+        if self._thread is None and connection and (grid := connection.find_last_grid()):
+            self._thread = threading.Thread(target=connection.prepare_first_deploy, args=(grid.mlflow_uri,))
+            self._thread.start()
+
+    def wait_for_imports(self, _info: object = None) -> None:
+        """A cell's own imports could otherwise see a partly initialized module."""
+        if self._thread:
+            self._thread.join()
 
 
 def _request_preload(grid: Any, modules: list[str], environment: dict[str, str] | None) -> None:

@@ -35,15 +35,6 @@ class Dashboard:
             raise ServiceError(f"Ray's dashboard at {self.url} returned {response.status_code}: {response.text[-300:]}")
         return response
 
-    def get_gpu_memory_by_node(self) -> dict[str, int]:
-        """Return the MiB of the smallest GPU on each node whose GPUs Ray has measured."""
-        summary = self.request("GET", "/nodes?view=summary").json()["data"]["summary"]
-        return {
-            node["raylet"]["nodeId"]: min(int(gpu["memoryTotal"]) for gpu in node["gpus"])
-            for node in summary
-            if node.get("gpus")
-        }
-
     @cached_property
     def _headers(self) -> dict[str, str]:
         """A cluster with its token off refuses any request that carries one."""

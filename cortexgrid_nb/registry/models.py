@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +67,7 @@ class Registry:
         self.store = store
         self.grid_id = hashlib.sha256(repr((serve_url, store.uri)).encode()).hexdigest()[:16]
         self.versions = Versions(mlflow_uri, store.uri, self.grid_id)
+        self.get_manifest = lru_cache(maxsize=32)(lambda digest: store.get_document(digest, Manifest))
         self._cache_path = cache
         self._remover = VersionRemover(self.versions, store, forget_versions)
 
@@ -192,7 +193,7 @@ class Registry:
 
         def read_version(version: int | None) -> VersionData:
             contents = self.read_contents(saved := self.get_ready_version(ref, version))
-            return VersionData(contents, self.store.get_document(contents.bundle, Manifest), saved.requirements)
+            return VersionData(contents, self.get_manifest(contents.bundle), saved.requirements)
 
         return compare_versions(self.store, read_version(old), read_version(new))
 

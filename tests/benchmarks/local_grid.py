@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import shutil
 import time
+import timeit
 
 import psutil
 from serving import GRID_CELL, GridSide, start_kernel
@@ -58,6 +60,43 @@ def measure_unchanged_cells(side):
         side.remove_model("m")
     hashing = "timeit.repeat(lambda: __import__('hashlib').sha256(large).digest(), number=1)"
     yield "one hash pass over that value", side.kernel.value(hashing)
+
+
+def measure_scale(directory):
+    home = Home(directory / "home")
+    try:
+        with start_kernel(directory, CORTEXGRID_HOME=str(home.path)) as kernel:
+            (side := GridSide(kernel)).time_cell(f"%load_ext cortexgrid_nb\n{CONNECT_CELL}")
+            rows = measure_large_weights(side, directory), measure_crowded_edits(side)
+            yield from (("alone", "time", *row) for group in rows for row in group)
+    finally:
+        control.stop_grid(home)
+
+
+def measure_large_weights(side, directory):
+    side.time_deploy("m", "trivial")
+    with (path := directory / "huge.bin").open("wb") as file:
+        file.writelines(os.urandom(2**26) for _ in range(48))
+    os.sync()
+
+    def copy_and_read():
+        shutil.copy(path, directory / "copy.bin").read_bytes()
+
+    yield "copy 3 GiB of weights, and read the copy", [timeit.timeit(copy_and_read, number=1)]
+    (directory / "copy.bin").unlink()
+    cell = GRID_CELL.format(name="huge", options=f"--weights {path}", init="weights.read_bytes()", edit=0, body="x")
+    yield "deploy a class that reads them", [side.time_cell(cell)]
+    side.remove_model("huge")
+    os.sync()
+
+
+def measure_crowded_edits(side):
+    """The other models are unloaded."""
+    side.kernel.run("class Small:\n    def run(self):\n        pass")
+    for start, count in [(1, 33), (33, 300)]:
+        for index in range(start, count):
+            side.kernel.run(f"unload(grid.deploy(Small, 'other{index}'))")
+        yield f"edit a method, with {count} models deployed", [side.time_deploy("m", "trivial") for _ in range(7)]
 
 
 def measure_cpu_percent(processes):

@@ -38,6 +38,7 @@ SIDES = {
 }
 OTHER_PARTS = {
     "alone": local_grid.measure_other_waits,
+    "scale": local_grid.measure_scale,
     "calling": calling.measure_calls,
     "sharing": sharing.measure_sharing,
     "storage": storage.measure_transfers,

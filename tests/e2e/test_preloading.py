@@ -32,13 +32,23 @@ def test_library_is_imported_before_the_first_deploy(own_home, kernels):
     first.run("import pandas")
     first.run("%load_ext cortexgrid_nb\n%reload_ext cortexgrid_nb")
     assert own_home.read() is None
-    assert first.value("len([f for f in get_ipython().events.callbacks['pre_run_cell'] if 'Preloader' in str(f)])") == 1
+    assert (
+        first.value("len([f for f in get_ipython().events.callbacks['pre_run_cell'] if 'ImportPreloader' in str(f)])")
+        == 1
+    )
     first.run("import cortexgrid_nb as cg\ncg.connect(simulate=[8]);")
     wait_until_imported("pandas")
+
+    third = kernels()
+    third.run(
+        "%load_ext cortexgrid_nb\nimport sys, cortexgrid_nb as cg\ncg.connect(); before = 'mlflow' in sys.modules"
+    )
+    assert third.value("before, hasattr(sys.modules['mlflow'], 'start_run')") == (False, True)
 
     # This kernel has not connected. sklearn sets environment variables on import, which must not restart the server.
     second = kernels()
     second.run("%load_ext cortexgrid_nb")
+    assert not second.value("'mlflow' in __import__('sys').modules")
     second.run("import os\nos.environ['SKLEARN_WORKING_MEMORY'] = '77'\nimport sklearn")
     wait_until_imported("sklearn")
     second.run("""

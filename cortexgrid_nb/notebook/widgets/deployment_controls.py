@@ -125,7 +125,7 @@ class DeploymentControls:
 
     def _load_endpoints(self, model: ModelView) -> None:
         if release := model.release or model.newest:
-            endpoints = self._panel.grid.get_manifest(release.bundle).endpoints
+            endpoints = self._panel.grid.registry.get_manifest(release.bundle).endpoints
             with self._panel.lock:
                 self._try_form.set_endpoints(endpoints)
                 self._try_form.fill_example()
