@@ -54,6 +54,7 @@ class ControllerInfo:
     ray: str
     python: tuple[int, int]
     haproxy: bool = True
+    forks: bool = True
     """Earlier clients need these two fields to read the response, and so to learn that they must upgrade."""
     router_port: int = 0
     instance_id: str = ""
