@@ -161,6 +161,8 @@ def explain_infeasible(nodes: Sequence[Node], requirements: ModelRequirements) -
     if gpu_count := count_gpus(requirements):
         widest = max(nodes, key=lambda node: node.gpu_count)
         if not widest.gpu_count:
+            if widest.is_autoscaled:
+                return f"needs {requirements}, and Ray's autoscaler has not yet started a node with a GPU"
             hint = SIMULATION_HINT if widest.name == LOCAL_NODE_NAME else "add a machine with `cortexgrid-nb join`"
             return f"needs {requirements}, and the grid has no GPU; drop the GPU requirement, or {hint}"
         if widest.gpu_count < gpu_count:

@@ -45,6 +45,10 @@ WORKER_CELL = """
             return os.getpid(), open(f"/proc/{{os.getppid()}}/cmdline").read()
         def count(self):
             yield from range(3)
+        def sleep(self, seconds: float):
+            print("sleeping")
+            time.sleep(seconds)
+            return socket.gethostname()
 """
 LOG_MODELS_CELL = """
     import mlflow, pandas
@@ -105,7 +109,7 @@ def lab(tmp_path_factory):
         network.callback(lab.kernel.stop)
         lab.kernel.run("""
             %load_ext cortexgrid_nb
-            import os, socket, requests, cortexgrid_nb as cg
+            import os, socket, time, requests, cortexgrid_nb as cg
             open("weights.txt", "w").write("trained")
             grid = cg.connect()
         """)
@@ -185,7 +189,9 @@ def test_node_joins_and_returns_after_a_partition(lab):
     assert "cannot read store=s3://models/grid" in lab.large.run(lab.join_command, check=False)
     assert lab.large.list_processes() == []
 
-    lab.large.run(f"{lab.join_command} --simulate 80", **lab.credentials)
+    profile = "[default]\n" + "".join(f"{name.lower()}={value}\n" for name, value in lab.credentials.items())
+    lab.large.run(f"mkdir -p ~/.aws && printf %s {shlex.quote(profile)} >~/.aws/credentials")
+    lab.large.run(f"{lab.join_command} --simulate 80")
     wait_for_tiers(lab, [12, 24, 80])
     kernel.run(large_cell)
     kernel.run("""
@@ -203,7 +209,11 @@ def test_node_joins_and_returns_after_a_partition(lab):
     lab.network.set_connected(lab.large, True)
     wait_for_tiers(lab, [12, 24, 80])
     assert list(kernel.value("caller.client.run()")) == ["small", "large"]
+    kernel.run("import asyncio\nin_flight = asyncio.get_running_loop().run_in_executor(None, second.client.sleep, 8)")
+    wait_until(lambda: kernel.value("'sleeping' in second.logs()"))
     assert "Stopped a node of the cluster" in lab.large.run("cortexgrid-nb down")
+    kernel.run("hostname = await in_flight")
+    assert kernel.value("hostname") == "large"
     assert lab.large.list_processes() == []
 
 

@@ -139,16 +139,20 @@ class RayHead(Server):
 
     def _configure_autoscaler(self, directory):
         """The head has no GPU. Ray's fake provider starts up to two nodes with one, as processes on this machine."""
-        from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
+        from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FakeMultiNodeProvider
 
         gpu_type = {"resources": {"CPU": 1, "GPU": 1, "vram_mib": 24576, "object_store_memory": 100_000_000}}
         gpu_type |= {"labels": {"vram_mib": "24576"}, "node_config": {}, "min_workers": 0, "max_workers": 2}
-        provider = {"type": "fake_multinode", "gcs_address": self.address, "head_node_id": FAKE_HEAD_NODE_ID}
+        # The type `fake_multinode` needs a file of defaults that Ray's wheel lacks.
+        provider = {"type": "external", "module": f"{FakeMultiNodeProvider.__module__}.FakeMultiNodeProvider"}
+        provider |= {"gcs_address": self.address, "head_node_id": FAKE_HEAD_NODE_ID}
         provider |= {"launch_multiple": True, "disable_node_updaters": True, "disable_launch_config_check": True}
         config = {"cluster_name": "fake", "max_workers": 2, "idle_timeout_minutes": 0.2, "provider": provider}
-        config |= {"auth": {}, "head_node_type": "head", "upscaling_speed": 1}
+        config |= {"auth": {}, "head_node_type": "ray.head.default", "upscaling_speed": 1, "file_mounts": {}}
+        commands = ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
+        config |= {f"{name}_commands": [] for name in commands} | {"cluster_synced_files": []}
         config["available_node_types"] = {
-            "head": {"resources": {}, "node_config": {}, "max_workers": 0},
+            "ray.head.default": {"resources": {}, "node_config": {}, "max_workers": 0},
             "gpu": gpu_type,
         }
         (directory / "autoscaler.json").write_text(json.dumps(config))
@@ -156,7 +160,7 @@ class RayHead(Server):
             "RAY_FAKE_CLUSTER": "1",
             "RAY_enable_autoscaler_v2": "1",
             "AUTOSCALER_UPDATE_INTERVAL_S": "1",
-            "RAY_NODE_TYPE_NAME": "head",
+            "RAY_NODE_TYPE_NAME": "ray.head.default",
             "RAY_CLOUD_INSTANCE_ID": FAKE_HEAD_NODE_ID,
             "RAY_OVERRIDE_NODE_ID_FOR_TESTING": FAKE_HEAD_NODE_ID,
         }
