@@ -27,6 +27,8 @@ from cortexgrid_nb.replica_context import get_replica_context
 
 DEFAULT_HEALTH_PATH = "/health"
 HEALTH_POLL_INTERVAL_S = 0.02
+WRONG_PATH_TIMEOUT_S = 5
+"""A server that says for this long that it has no such route is not still loading."""
 STOP_TIMEOUT_S = 10
 QUOTED_LINE_COUNT = 8
 NO_RESPONSE = 999
@@ -71,12 +73,16 @@ class ChildServer:
 
     def wait_until_healthy(self, health_path: str | None, timeout: float) -> None:
         """Stop the server if it fails. Otherwise, from now on, the replica and the server end together."""
-        deadline = time.monotonic() + timeout
+        deadline, wrong_path_deadline = time.monotonic() + timeout, time.monotonic() + WRONG_PATH_TIMEOUT_S
         try:
             while (status := self._get_status(health_path or DEFAULT_HEALTH_PATH)) >= (400 if health_path else 500):
                 if self.process.poll() is not None:
                     self._printer.join(1)
                     raise RuntimeError("\n".join([*self._last_lines, f"{self._describe_exit()} before it was ready"]))
+                if health_path and status in (404, 405) and time.monotonic() > wrong_path_deadline:
+                    raise RuntimeError(f"{self._name} responds to health_path={health_path!r} with {status}")
+                if status not in (404, 405):
+                    wrong_path_deadline = time.monotonic() + WRONG_PATH_TIMEOUT_S
                 if time.monotonic() > deadline:
                     cause = "accepts no connection" if status == NO_RESPONSE else f"responds with {status}"
                     raise TimeoutError(f"after timeout={timeout:g} s, {self._name} {cause} on port {self.port}")

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import math
 import time
+from collections.abc import Generator
 from typing import Any
 
 import requests
 from pydantic import TypeAdapter
 
 from cortexgrid_nb.calling.exchange import CONNECT_TIMEOUT_S, Address, Exchange, StreamDecoder, Target
-from cortexgrid_nb.errors import Conflict, InvalidRequest, ServiceError, WaitTimeout
+from cortexgrid_nb.errors import Conflict, ServiceError, WaitTimeout
 from cortexgrid_nb.presentation import get_presenter
 from cortexgrid_nb.protocol import codec
-from cortexgrid_nb.protocol.schemas import JOBS_ROUTE
+from cortexgrid_nb.protocol.schemas import JOBS_ROUTE, NO_RESULT_HEADER
 from cortexgrid_nb.protocol.sessions import create_session, translate_connection_errors
-from cortexgrid_nb.records import ROUTE_ROOT, JobPhase, JobStatus
+from cortexgrid_nb.records import ROUTE_ROOT, Duration, JobPhase, JobStatus, parse_duration
 
 MAX_WAIT_S = 10
 RESPONSE_TIMEOUT_S = 90
@@ -39,11 +42,13 @@ class Job:
         """The phase and the progress."""
         return self._request_status("GET", 0)
 
-    def result(self, timeout: float | None = None) -> Any:
+    def result(self, timeout: Duration | None = None) -> Any:
         """Wait for the job, and return what the method returned: for a stream, a list. Raises what the call would."""
-        status = self._wait_until_final(timeout)
+        status = self._wait_until_final(
+            None if timeout is None else 0 if timeout == 0 else parse_duration("timeout", timeout)
+        )
         exchange = self._create_exchange(status.model, status.endpoint[1:])
-        if (response := self._send_request("GET", "/result")).status_code == 410:
+        if NO_RESULT_HEADER in (response := self._send_request("GET", "/result")).headers:
             error_type = Conflict if status.phase is JobPhase.CANCELLED else ServiceError
             raise error_type(f"job {self.id} of {status.model} has no result: {status.error}")
         if response.headers.get("content-type") == codec.STREAM_MEDIA_TYPE:
@@ -52,13 +57,23 @@ class Job:
             return response.json()
         return exchange.decode_response(response.status_code, response.headers, response.content)
 
+    def __await__(self) -> Generator[Any, None, Any]:
+        """Like `result`, without blocking the event loop."""
+
+        async def wait_for_result() -> Any:
+            while True:
+                with contextlib.suppress(WaitTimeout):
+                    await asyncio.to_thread(self._wait_until_final, MAX_WAIT_S)
+                    break
+            return await asyncio.to_thread(self.result)
+
+        return wait_for_result().__await__()
+
     def cancel(self) -> JobStatus:
         """A queued job never runs. A running one is interrupted, and a finished one keeps its result."""
         return self._request_status("DELETE", 0)
 
     def _wait_until_final(self, timeout: float | None) -> JobStatus:
-        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
-            raise InvalidRequest(f"timeout must be 0 or more seconds, or None, not {timeout!r}")
         responded_at = time.monotonic()
         deadline = responded_at + (math.inf if timeout is None else timeout)
         while True:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from cortexgrid_nb.cli.serving import UsageError, find_grid
 from cortexgrid_nb.records import ModelRef, Records
+from cortexgrid_nb.runtime.parent_watch import create_parent_watch
 
 if TYPE_CHECKING:
     from cortexgrid_nb.client.deployment import Deployment
@@ -100,11 +101,18 @@ def manage_keys(options: argparse.Namespace) -> int:
 
 
 def manage_jobs(options: argparse.Namespace) -> int:
-    """list jobs; print one's status or result, or cancel it"""
+    """list jobs; print one's status, or its result as JSON or bytes; or cancel it"""
     grid = find_grid()
     if options.action == "list":
         ref = ModelRef.parse(options.name) if options.name else None
-        _print_records(Records(grid.controller.list_jobs(ref)), options)
+        if not (statuses := grid.controller.list_jobs(ref)) and ref:
+            grid.deployment(options.name)  # raises NotFound for a mistyped name
+        _print_records(Records(statuses), options)
+    elif options.action == "result":
+        from cortexgrid_nb.runtime.replica.http.results import to_json
+
+        result = grid.get_job(_require_name(options)).result()
+        sys.stdout.buffer.write(result if isinstance(result, bytes) else to_json(result) + b"\n")
     else:
         print(getattr(grid.get_job(_require_name(options)), options.action)())
     return 0
@@ -136,7 +144,7 @@ def run_in_reservation(options: argparse.Namespace) -> int:
     with find_grid().reserve(**keywords) as reservation:
         print(repr(reservation)[1:-1], file=sys.stderr, flush=True)
         environment = os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(reservation.gpu_uuids)}
-        with subprocess.Popen(arguments, env=environment) as process:
+        with subprocess.Popen(arguments, env=environment, preexec_fn=create_parent_watch(signal.SIGTERM)) as process:
             # A terminal sends SIGINT to the command too, which may still save a checkpoint.
             handlers = {signal.SIGINT: lambda *_: None, signal.SIGTERM: lambda *_: process.terminate()}
             previous_handlers = {number: signal.signal(number, handler) for number, handler in handlers.items()}

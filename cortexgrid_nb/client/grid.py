@@ -42,6 +42,8 @@ from cortexgrid_nb.runtime.node.disk import inspect_disk
 from cortexgrid_nb.store.keys import NamedKey
 from cortexgrid_nb.store.store import Store
 
+JOB_ID_LENGTH = 32
+
 
 def _delegate_to_registry[**P, R](method: Callable[Concatenate[Registry, P], R]) -> Callable[Concatenate["Grid", P], R]:
     @wraps(method, assigned=("__name__", "__doc__"))
@@ -306,7 +308,10 @@ class Grid:
         self.controller.undrain_node(name)
 
     def get_job(self, id: str) -> Job:
-        """The job with this id, whichever kernel or key has submitted it."""
+        """The job whose id is, or uniquely starts with, `id`, whichever kernel or key has submitted it."""
+        if 0 < len(id := str(id).strip()) < JOB_ID_LENGTH:
+            matches = [status.id for status in self.controller.list_jobs(None) if status.id.startswith(id)]
+            id = matches[0] if len(matches) == 1 else id
         (job := self.controller.get_job(id)).status()
         return job
 

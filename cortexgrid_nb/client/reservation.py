@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import threading
 import time
 import uuid
+from dataclasses import replace
 from datetime import datetime
 from typing import Self
 
@@ -24,6 +26,8 @@ from cortexgrid_nb.store.reservations import ReservationRecord, identify_machine
 HEARTBEAT_INTERVAL_S = 10
 REPORT_AFTER_S = 2
 
+_own_ids: set[str] = set()
+
 
 class Reservation:
     """Get one from `grid.reserve(...)`. It ends on `release()`, when it expires, or when this process exits."""
@@ -36,6 +40,7 @@ class Reservation:
         self.gpu_ids = tuple(map(visible_uuids.index, view.gpu_uuids)) if is_visible else view.gpu_ids
         """The GPUs' indexes in this process, as in `torch.device("cuda", index)`."""
         self._controller, self._requirements, self._has_ended = controller, view.requirements, threading.Event()
+        _own_ids.add(self.id)
         threading.Thread(target=self._send_heartbeats, name="reservation", daemon=True).start()
 
     def release(self) -> None:
@@ -44,10 +49,12 @@ class Reservation:
         self._has_ended.set()
 
     def _send_heartbeats(self) -> None:
-        while not self._has_ended.wait(HEARTBEAT_INTERVAL_S):
+        while not self._has_ended.wait(min(HEARTBEAT_INTERVAL_S, max(self.expires_at.timestamp() - time.time(), 1))):
             with contextlib.suppress(CortexGridError):
-                if self._controller.renew_reservation(self.id) is None:
+                if self._controller.renew_reservation(self.id) is None and not self._has_ended.wait(1):
                     self._has_ended.set()
+                    print(f"{self!r} has expired or was lost, so models may use its memory again.", file=sys.stderr)
+        _own_ids.discard(self.id)
 
     def __enter__(self) -> Self:
         return self
@@ -94,6 +101,8 @@ def _wait_until_ready(controller: ControllerClient, reservation_id: str, deadlin
     while view := controller.renew_reservation(reservation_id, min(deadline.remaining_s, 1)):
         if view.is_ready:
             return view
+        if own_id := next((own_id for own_id in tuple(_own_ids) if own_id[:6] in view.reason), None):
+            view = replace(view, reason=f"{view.reason} (this process holds {own_id[:6]}; release() it first)")
         if not deadline.remaining_s:
             deadline.raise_if_expired(f"the reservation still waited for {view.reason}, and was withdrawn")
         if view.reason != reported_reason and time.monotonic() > started_at + REPORT_AFTER_S:

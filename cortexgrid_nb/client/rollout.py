@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import threading
 import time
@@ -32,6 +33,9 @@ from cortexgrid_nb.runtime.environment import hash_variables, select_user_variab
 from cortexgrid_nb.store.documents import Release, Update, check_owner
 
 CANCEL_TIMEOUT_S = 10
+
+_environments: dict[str, dict[str, str]] = {}
+"""Those that this process has deployed, by digest. The grid reports only the digest."""
 
 
 @dataclass
@@ -231,8 +235,10 @@ class Rollout:
     def _add_environment(self, release: Release) -> Release:
         if not self.deployment.grid.is_local:
             return release
+        importlib.import_module("mlflow")  # a variable that this sets must not make the next deploy differ
         self._environment = select_user_variables(os.environ)
-        return replace(release, environment=hash_variables(self._environment))
+        _environments[digest := hash_variables(self._environment)] = self._environment
+        return replace(release, environment=digest)
 
     def _plan_update(self, view: GridView, release: Release, manifest: Manifest) -> None:
         served = self.view
@@ -258,6 +264,9 @@ class Rollout:
                 return f"{update}: only {changed} changed, so loaded state is kept"
             return f"{changed} changed; it is unloaded, so it starts anew"
         causes, explanation = [name for name in new.list_instance_changes(old) if name != "setup"], ""
+        if "environment" in causes and (before := _environments.get(old.environment or "")):
+            names = {name for name, _ in before.items() ^ (self._environment or {}).items()}
+            causes[causes.index("environment")] = f"the environment ({list_names(sorted(names))})"
         if new.setup != old.setup:
             restart_reason = manifest.restart_reason or previous.restart_reason
             causes.insert(0, list_names(manifest.list_changes(previous, setup_only=not restart_reason)) or "the class")

@@ -23,6 +23,8 @@ PROTOCOL = 3
 CONTROLLER_ROUTE = f"{ROUTE_ROOT}/_grid"
 METRICS_ROUTE = f"{CONTROLLER_ROUTE}/metrics"
 JOBS_ROUTE = f"{ROUTE_ROOT}/_jobs"
+NO_RESULT_HEADER = "x-cortexgrid-no-result"
+"""Marks the 410 for a job that has no result, since a model can respond with 410 too."""
 USER_HEADER = "x-cortexgrid-user"
 """Who calls the controller, for its events."""
 ERROR_KEY = "cortexgrid_error"

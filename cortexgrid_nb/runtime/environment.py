@@ -15,7 +15,9 @@ PROCESS_VARIABLES = re.compile(
     r"|CUDA_VISIBLE_DEVICES|SPT_NOENV|MPLBACKEND|PYTORCH_NVML_BASED_CUDA_CHECK|LD_.*|PWD|OLDPWD|SHLVL|_|PYTEST_CURRENT_TEST"
 )
 """These describe one process or belong to Ray, and are never copied."""
-IMPORT_VARIABLES = ("KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "TORCHINDUCTOR_CACHE_DIR", "ARROW_DEFAULT_MEMORY_POOL")
+IMPORT_VARIABLES = re.compile(
+    "KMP_DUPLICATE_LIB_OK|KMP_INIT_AT_FORK|TORCHINDUCTOR_CACHE_DIR|ARROW_DEFAULT_MEMORY_POOL|_RJEM_MALLOC_CONF"
+)
 """Libraries set these when they are imported, which is no reason for a new instance."""
 
 
@@ -30,7 +32,7 @@ def replace_user_variables(variables: Mapping[str, str]) -> None:
 
 
 def hash_variables(variables: Mapping[str, str]) -> str:
-    entries = sorted((name, value) for name, value in variables.items() if name not in IMPORT_VARIABLES)
+    entries = sorted((name, value) for name, value in variables.items() if not IMPORT_VARIABLES.fullmatch(name))
     return hashlib.sha256(json.dumps(entries).encode()).hexdigest()[:32]
 
 

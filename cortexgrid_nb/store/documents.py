@@ -37,6 +37,10 @@ class Update(StrEnum):
     NEW_INSTANCE = "new instance"
 
 
+type ModelIdentity = tuple[str, str | None, dict[str, str], str | None, ModelRef | None]
+"""Releases with the same identity give the same responses, whatever their version numbers."""
+
+
 @dataclass(frozen=True)
 class Release:
     """One request to serve one version."""
@@ -71,6 +75,10 @@ class Release:
     """With it, the number of replicas follows the load."""
     environment: str | None = None
     """On a local grid, the key of its environment variables in `DeploymentRecord.environments`."""
+
+    @property
+    def model_identity(self) -> ModelIdentity:
+        return self.content, self.weights, self.config, self.environment, self.source
 
     def list_instance_changes(self, old: Release) -> list[str]:
         """Return the names of the changed fields that a running instance cannot adopt."""

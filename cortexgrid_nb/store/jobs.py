@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import IO
 
 from cortexgrid_nb.records import MIB, JobPhase, ModelRef
-from cortexgrid_nb.store.documents import VersionId
+from cortexgrid_nb.store.documents import ModelIdentity
 from cortexgrid_nb.store.store import Store
 
 JOBS = "jobs/"
@@ -24,7 +24,8 @@ SPOOL_BYTES = MIB
 class JobRecord:
     id: str
     ref: ModelRef
-    version_id: VersionId
+    version: int
+    model_identity: ModelIdentity = field(repr=False)
     endpoint: str
     query: str = field(default="", repr=False)
     headers: dict[str, str] = field(default_factory=dict)
@@ -40,6 +41,9 @@ class JobRecord:
     has_result: bool = False
     """Whether its response is stored. That of a failed call holds the error."""
     error: str = ""
+    completed: float | None = None
+    total: float | None = None
+    """This and `completed` are its progress when it ended."""
 
     def __str__(self) -> str:
         return f"job {self.id[:8]} ({self.ref}{self.endpoint}, from {self.caller.strip('()')})"

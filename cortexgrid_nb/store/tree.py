@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import stat
 import time
 import zlib
@@ -68,7 +69,8 @@ def join_stored_path(root: Path, relative: str) -> Path:
 def resolve_weights_path(path: str | os.PathLike[str]) -> Path:
     absolute_path = Path(path).expanduser().absolute()
     if not os.fspath(path) or not absolute_path.exists():
-        raise InvalidRequest(f"the weights path {os.fspath(path)!r} does not exist (looked for {absolute_path})")
+        hint = f"; a Hugging Face model is hf://{path}" if re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(path)) else ""
+        raise InvalidRequest(f"the weights path {os.fspath(path)!r} does not exist (looked for {absolute_path}){hint}")
     return absolute_path
 
 

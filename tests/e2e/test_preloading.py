@@ -22,6 +22,16 @@ def test_import_statements_are_found(cell, expected):
     assert find_large_libraries(cell) == expected
 
 
+def test_own_imports_do_not_make_the_first_edit_a_new_instance(grid, shared_home, kernels):
+    kernel = kernels(CORTEXGRID_HOME=str(shared_home.path))
+    cell = "%%cortexgrid_serve first --as served\nclass First:\n    def run(self):\n        return {}"
+    kernel.run("%load_ext cortexgrid_nb")
+    kernel.run(cell.format(1))
+    assert "in-place switch" in kernel.run(cell.format(2))
+    kernel.run("%env THRESHOLD=2")
+    assert "the environment (THRESHOLD) changed" in kernel.run(cell.format(2))
+
+
 @pytest.mark.slow
 def test_library_is_imported_before_the_first_deploy(own_home, kernels):
     def wait_until_imported(library):

@@ -183,6 +183,13 @@ def test_server_that_cannot_start_names_the_cause(command, error, message):
         cg.serve.start_server(command, timeout=2)
 
 
+def test_wrong_health_path_is_named():
+    with pytest.raises(RuntimeError, match="responds to health_path='/healthz' with 404"):
+        cg.serve.start_server(
+            [sys.executable, "-m", "http.server", "-b", "127.0.0.1", "{port}"], health_path="/healthz"
+        )
+
+
 def test_doctor_suspends_and_compares_with_and_without_a_child(grid, capsys):
     assert main(["doctor", "--gpu"]) == 0
     assert capsys.readouterr().out.count("equal after a resume; deploy") == 2

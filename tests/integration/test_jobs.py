@@ -1,5 +1,7 @@
 """Calls that the grid stores, and runs whether or not their caller is still there."""
 
+import asyncio
+import json
 import time
 
 import numpy as np
@@ -29,6 +31,8 @@ CELL = """
             yield from range(limit)
         def divide(self, number: int):
             return 1 / number
+        def refuse(self):
+            raise __import__("fastapi").HTTPException(410, "row deleted")
         def hang(self):
             cg.report_progress(0)
             time.sleep(1e6)
@@ -103,6 +107,45 @@ def test_job_runs_on_the_version_that_received_it_or_fails(serve, start_job, tmp
         queued.result(30)
 
 
+def test_queued_job_survives_an_undone_edit(serve, start_job, nb, tmp_path):
+    start_job(served := serve("undone"))
+    queued = served.client.divide.submit(2)
+    with pytest.raises(cg.ModelDeployFailed):
+        nb.serve("undone", "class Broken:\n    def __init__(self): 1 / 0\n    def run(self): pass")
+    serve("undone --no-wait")
+    (tmp_path / "go").touch()
+    assert queued.result("1m") == 0.5
+
+
+def test_queued_job_of_a_revoked_key_is_cancelled(grid, serve, start_job, tmp_path):
+    start_job(served := serve("revoked"))
+    headers = {"Authorization": f"Bearer {grid.create_key('leaver')}", "Prefer": "respond-async"}
+    job = grid.get_job(requests.post(f"{served.url}/divide", json={"number": 1}, headers=headers).json()["id"])
+    grid.revoke_key("leaver")
+    (tmp_path / "go").touch()
+    with pytest.raises(cg.Conflict, match="its key was revoked"):
+        job.result(30)
+
+
+def test_command_takes_a_short_id_and_prints_the_whole_result(serve, capsys):
+    job = serve("printed").client.double.submit(np.arange(2000))
+    capsys.readouterr()
+    assert main(["jobs", "result", job.id[:8]]) == 0
+    assert json.loads(capsys.readouterr().out) == list(range(0, 4000, 2))
+    assert main(["jobs", "list", "mistyped"]) == 1
+
+
+def test_job_can_be_awaited_and_keeps_the_models_own_410(serve):
+    served = serve("awaited")
+
+    async def divide():
+        return await (await served.async_client.divide.submit(4))
+
+    assert asyncio.run(divide()) == 0.25
+    with pytest.raises(cg.CortexGridError, match="row deleted"):
+        served.client.refuse.submit().result(30)
+
+
 def test_job_whose_replica_dies_may_have_run_and_is_not_repeated(serve, start_job, tmp_path):
     job = start_job(served := serve("dying"))
     queued = served.client.divide.submit(2)
@@ -114,7 +157,8 @@ def test_job_whose_replica_dies_may_have_run_and_is_not_repeated(serve, start_jo
 
 def test_cancel_stops_a_job_at_its_next_progress_report(serve, start_job, tmp_path):
     job = start_job(served := serve("cancelled"))
-    assert job.cancel().phase == "cancelled"
+    status = job.cancel()
+    assert (status.phase, status.completed, status.total) == ("cancelled", 1, 4)
     with pytest.raises(cg.Conflict, match="was cancelled"):
         job.result()
     assert served.client.divide.submit(2).result(30) == 0.5

@@ -76,10 +76,16 @@ def test_memory_that_the_holder_allocates_is_not_counted_twice(grid, driver):
             assert get_free_gib() == free_gib
 
 
-def test_reservation_ends_when_it_expires(grid):
+def test_reservation_ends_when_it_expires(grid, capsys):
     grid.reserve(num_gpus=1, duration="1.5s")
     wait_until(lambda: not list_reservations(grid))
     assert grid.list_events()[-1].text.endswith("has expired")
+    wait_until(lambda: "has expired" in capsys.readouterr().err)
+
+
+def test_reservation_that_waits_for_this_process_says_so(grid):
+    with grid.reserve(num_gpus=2), pytest.raises(TimeoutError, match="this process holds"):
+        grid.reserve(num_gpus=2, timeout=1)
 
 
 def test_reservation_that_cannot_be_had_names_the_cause(grid, serve):
@@ -98,6 +104,7 @@ def test_command_runs_in_a_reservation_that_ends_with_its_process(grid):
         assert process.stdout.readline() == "GPU-sim-1-00-simulated\n"
         assert len(list_reservations(grid)) == 1
         process.kill()
+        assert process.stdout.read() == ""  # the command has ended too
     wait_until(lambda: not list_reservations(grid), 30)
     assert main(["reserve", "--num-gpus", "1", "--", "sh", "-c", "exit 7"]) == 7
 

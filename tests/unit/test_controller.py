@@ -220,7 +220,15 @@ async def test_idle_model_is_paused_after_its_timeout_unless_pinned(world):
 @with_deployed_model
 async def test_queued_jobs_take_turns_with_a_waiting_model(world):
     other, release = ModelRef("other", "default", "user"), world.replicas[0].release
-    fields = {"ref": REF, "version_id": (REF, 1), "endpoint": "/run", "query": "100", "caller": "a", "key_digest": ""}
+    fields = {
+        "ref": REF,
+        "version": 1,
+        "model_identity": ("", None, {}, None, None),
+        "endpoint": "/run",
+        "query": "100",
+        "caller": "a",
+        "key_digest": "",
+    }
     for index in range(3):
         await world.service.submit_job(JobRecord(id=f"{index}", is_trusted=True, submitted_at=world.now(), **fields))
     both_gpus = ModelRequirements(vram_gb=40, num_gpus=2)

@@ -160,7 +160,8 @@ class Simulation:
         job = JobRecord(
             id=f"job-{next(world.ids)}",
             ref=ref,
-            version_id=(ref, view.release.version),
+            version=view.release.version,
+            model_identity=view.release.model_identity,
             endpoint="/run",
             query=str(duration_s),
             caller="caller",

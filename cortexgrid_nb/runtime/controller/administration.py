@@ -52,6 +52,8 @@ class AdministrationAPI(BaseAPI):
             key = named_keys.pop(name, None)
         self._controller.unreadable_documents.pop(path, None)
         self._events.record_event("", "key", f"the key {name} was revoked")
+        if key:
+            await self._controller.jobs.cancel_queued_jobs(key.digest)
         await self._confirm_revocation(self._list_matching_states(key) if key else ())
 
     async def rotate_key(self, ref: ModelRef, key: str) -> None:

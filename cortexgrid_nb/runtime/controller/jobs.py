@@ -14,7 +14,7 @@ from cortexgrid_nb.runtime.backend import AsyncStore, Clock
 from cortexgrid_nb.runtime.controller.event_log import EventLog
 from cortexgrid_nb.runtime.controller.state import DeploymentState, Goal, Replica
 from cortexgrid_nb.runtime.controller.tasks import TaskSet
-from cortexgrid_nb.runtime.messages import ReplicaState
+from cortexgrid_nb.runtime.messages import JobProgress, ReplicaState
 from cortexgrid_nb.store import jobs as stored
 from cortexgrid_nb.store.jobs import JobRecord, ResponseHead
 
@@ -59,17 +59,16 @@ class JobManager:
             raise Conflict(f"{action} would end {names}. Wait for it, cancel it, or use force=True or --force")
 
     def describe_job(self, job: JobRecord) -> JobStatus:
-        replica = self._find_replica(job)
-        progress = replica.status.job if replica and replica.status.job and replica.status.job.id == job.id else None
+        progress = self._find_progress(job) or job
         return JobStatus(
             id=job.id,
             model=str(job.ref),
             endpoint=job.endpoint,
-            version=job.version_id[1],
+            version=job.version,
             caller=job.caller,
             phase=job.phase,
-            completed=progress.completed if progress else None,
-            total=progress.total if progress else None,
+            completed=progress.completed,
+            total=progress.total,
             submitted_at=to_datetime(job.submitted_at),
             started_at=to_datetime(job.started_at) if job.started_at else None,
             finished_at=to_datetime(job.finished_at) if job.finished_at else None,
@@ -90,6 +89,11 @@ class JobManager:
     async def cancel_job(self, job_id: str) -> None:
         await self._finish_job(self.get_job(job_id).id, JobPhase.CANCELLED, "it was cancelled")
 
+    async def cancel_queued_jobs(self, key_digest: str) -> None:
+        for job in list(self._unfinished.values()):
+            if job.key_digest == key_digest and self._jobs[job.id].phase is JobPhase.QUEUED:
+                await self._finish_job(job.id, JobPhase.CANCELLED, "its key was revoked before it started")
+
     def observe_jobs(self) -> None:
         """Before planning: finish what has ended, and tell each model and replica about its jobs."""
         self._clear_assignments()
@@ -101,9 +105,7 @@ class JobManager:
                 elif state:
                     state.queued_job_count += 1
                 continue
-            progress = (
-                replica.status.job if replica and replica.status.job and replica.status.job.id == job.id else None
-            )
+            progress = self._find_progress(job)
             if replica:
                 replica.job = job
             if replica is None or replica.status.state is ReplicaState.SUSPENDED or (progress and progress.is_finished):
@@ -128,7 +130,7 @@ class JobManager:
                 continue
             if name not in free_replicas:
                 free_replicas[name] = self._list_free_replicas(state, has_overdue_model=has_overdue_model)
-            is_served = state.record.get_version_id(state.current.release) == job.version_id
+            is_served = state.current.release.model_identity == job.model_identity
             if free_replicas[name] and is_served and not self._tasks.is_running(("job", job.id)):
                 replica = free_replicas[name].pop(0)
                 replica.job, state.last_used = job, self._clock.now()
@@ -145,8 +147,8 @@ class JobManager:
         if state is None or state.goal is Goal.DELETE:
             return f"{job.ref} was undeployed before the job started"
         record = state.record
-        if job.version_id not in map(record.get_version_id, record.active_releases):
-            return f"version {job.version_id[1]} of {job.ref}, which received the job, was replaced before it started"
+        if all(release.model_identity != job.model_identity for release in record.active_releases):
+            return f"version {job.version} of {job.ref}, which received the job, was replaced before it started"
         has_outage = self._outages.setdefault(job.id, state.outage.number) != state.outage.number
         if (state.is_failed and record.failure) or has_outage:
             cause = record.failure.message if state.is_failed and record.failure else state.outage.message
@@ -156,6 +158,10 @@ class JobManager:
     def _find_replica(self, job: JobRecord) -> Replica | None:
         state = self._states.get(str(job.ref)) if job.phase is JobPhase.RUNNING else None
         return next((replica for replica in state.replicas if replica.id == job.replica_id), None) if state else None
+
+    def _find_progress(self, job: JobRecord) -> JobProgress | None:
+        progress = replica.status.job if (replica := self._find_replica(job)) else None
+        return progress if progress and progress.id == job.id else None
 
     def _is_expired(self, job: JobRecord) -> bool:
         return job.finished_at is not None and self._clock.now() > job.finished_at + stored.JOB_RETENTION_S
@@ -191,7 +197,8 @@ class JobManager:
         async with self._locks[job_id]:
             if (job := self._jobs[job_id]).phase.is_final:
                 return
-            now = self._clock.now()
+            now, progress = self._clock.now(), self._find_progress(job) or job
+            job = replace(job, completed=progress.completed, total=progress.total)
             await self._save_job(replace(job, phase=phase, error=error, has_result=has_result, finished_at=now))
         if phase is JobPhase.FAILED and not has_result:
             self._events.record_event(str(job.ref), "job", f"{job} failed: {error.splitlines()[-1]}")

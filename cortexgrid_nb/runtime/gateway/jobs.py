@@ -11,7 +11,7 @@ import pydantic_core
 from starlette.types import Receive, Scope, Send
 
 from cortexgrid_nb.errors import Conflict, NotFound
-from cortexgrid_nb.protocol.schemas import JOBS_ROUTE
+from cortexgrid_nb.protocol.schemas import JOBS_ROUTE, NO_RESULT_HEADER
 from cortexgrid_nb.runtime import asgi
 from cortexgrid_nb.runtime.access import Caller
 from cortexgrid_nb.runtime.bodies import SpooledBody, spool_body
@@ -37,7 +37,8 @@ class JobRoutes:
         job = JobRecord(
             id=uuid.uuid4().hex,
             ref=entry.ref,
-            version_id=(entry.release.source or entry.ref, entry.release.version),
+            version=entry.release.version,
+            model_identity=entry.release.model_identity,
             endpoint=scope["path"].removeprefix(entry.ref.route) or "/",
             query=scope["query_string"].decode("latin-1"),
             headers={k.decode(): v.decode("latin-1") for k, v in scope["headers"] if k in STORED_HEADERS},
@@ -79,7 +80,7 @@ class JobRoutes:
         elif has_result:
             await self._send_result(job_id, send)
         else:
-            raise HTTPError(410, f"job {job_id[:8]} has no result: {status.error}")
+            raise HTTPError(410, f"job {job_id[:8]} has no result: {status.error}", headers={NO_RESULT_HEADER: "1"})
 
     async def _send_result(self, job_id: str, send: Send) -> None:
         head = await asyncio.to_thread(self._store.read, stored.get_job_head_key(job_id), ResponseHead)

@@ -131,7 +131,7 @@ class SimulatedReplica:
         self._notify_change()
 
     async def _run_job(self, job):
-        if (job.ref, self.release.version) != job.version_id:
+        if self.release.model_identity != job.model_identity:
             return "its version was replaced"
         self.world.job_runs[job.id] += 1
         await self._handle_call(float(job.query))

@@ -52,8 +52,8 @@ class JobServer:
         assert runner is not None
         while not runner.admission.is_set():
             await runner.admission.wait()
-        if (runner.release.source or job.ref, runner.release.version) != job.version_id:
-            raise Conflict(f"version {job.version_id[1]}, which received the job, was replaced before it started")
+        if runner.release.model_identity != job.model_identity:
+            raise Conflict(f"version {job.version}, which received the job, was replaced before it started")
 
         async def send(message: Message) -> None:
             start.update(message if message["type"] == "http.response.start" else {})
@@ -67,7 +67,7 @@ class JobServer:
         request, error = RequestTrace(scope, body.create_receive(asyncio.Future), send), ""
         try:
             await server.serve_request(runner, request, None)
-            error = "the model raised an exception; its logs have it" if "failed" in scope else ""
+            error = "the model raised an exception part-way through its response" if "failed" in scope else ""
         except HTTPError as failure:
             await asgi.send_error(scope, request.send, failure)
             error = ": ".join(str(failure.error[name]) for name in ("type", "message") if name in failure.error)
