@@ -63,15 +63,17 @@ def test_mixed_commands_end_in_the_last_requested_state(grid, nb):
     cls = nb.define_class("class Model:\n    def run(self):\n        return 1")
 
     def run_random_commands(number):
-        rng, name, replicas = random.Random(number), f"mixed/m{number}", 0
-        handle = grid.deploy(cls, name, vram_gb=2, wait=False)
+        rng, name, replicas = random.Random(number), f"mixed/m{number}", 1
+        handle, deployed_count = grid.deploy(cls, name, vram_gb=2, wait=False), 1
         for action in ["deploy", *rng.choices(["deploy", "undeploy", "scale"], k=8)]:
             count = rng.randint(1, 2)
             if action == "deploy":
-                grid.deploy(cls, name, vram_gb=2, num_replicas=(replicas := count), wait=False)
+                grid.deploy(cls, name, vram_gb=2, num_replicas=count, wait=False)
+                if count != deployed_count:  # an unchanged count keeps a later `scale`
+                    replicas = deployed_count = count
             elif action == "undeploy":
                 handle.undeploy()
-                replicas = 0
+                replicas = deployed_count = 0
             else:
                 with contextlib.suppress(cg.NotFound):
                     handle.scale(count)
@@ -81,6 +83,7 @@ def test_mixed_commands_end_in_the_last_requested_state(grid, nb):
     final_states = map_in_threads(run_random_commands, range(5, 11))
     assert {replicas for _, replicas in final_states} == {0, 1, 2}
     for handle, replicas in final_states:
+        wait_until(lambda h=handle: (view := h.get_view()) is None or view.settled)
         wait_until(
             lambda h=handle, n=replicas: [p.state for p in h.placements()] == ["RUNNING"] * n, what=handle.status
         )

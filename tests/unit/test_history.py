@@ -120,9 +120,9 @@ def test_queue_time_includes_the_wait_for_the_model_thread_but_not_the_call(is_b
         endpoint = Endpoint(cg.serve.batch(max_batch_size=1)(run_model) if is_batched else run_model, ModelThreads())
 
         async def send_request():
-            trace = RequestTrace(None)
+            trace = RequestTrace({"path": "/run_model", "headers": []}, None, None)
             await endpoint.handle_call({"value": 1}, repr)
-            log.record_request({"path": "/run_model"}, trace, 1)
+            log.record_request(trace, "caller", 1)
 
         requests = asyncio.gather(send_request(), send_request())
         asyncio.get_running_loop().call_soon(is_submitted.set)  # runs after the first step of both tasks

@@ -14,8 +14,8 @@ def propose_release(
     record: DeploymentRecord, release: Release, num_replicas: int | None, pinned: bool | None, *, is_failed: bool
 ) -> DeploymentRecord:
     """Make `release` the candidate, unless it would change nothing."""
-    is_same_count = num_replicas == (record.deployed_num_replicas or record.num_replicas)
-    options = ScalingOptions(None if is_same_count else num_replicas, pinned)
+    is_same_count = num_replicas == _get_deployed_count(record)
+    options = ScalingOptions(record.candidate_options.num_replicas if is_same_count else num_replicas, pinned)
     if record.candidate and release.classify_update(record.candidate) is Update.NONE:
         return replace(record, candidate_options=options)
     if record.release and not is_failed and release.classify_update(record.release) is Update.NONE:
@@ -77,8 +77,14 @@ def fail_release(record: DeploymentRecord, release: Release, message: str) -> De
 
 
 def set_replica_count(record: DeploymentRecord, num_replicas: int) -> DeploymentRecord:
-    deployed_count = record.deployed_num_replicas or record.num_replicas
-    return replace(record, num_replicas=num_replicas, deployed_num_replicas=deployed_count)
+    """It also replaces the count of a deploy that is still loading."""
+    record = replace(record, num_replicas=num_replicas, deployed_num_replicas=_get_deployed_count(record))
+    return replace(record, candidate_options=replace(record.candidate_options, num_replicas=None))
+
+
+def _get_deployed_count(record: DeploymentRecord) -> int:
+    """Return the `num_replicas` of the last deploy, whether or not it has loaded."""
+    return record.candidate_options.num_replicas or record.deployed_num_replicas or record.num_replicas
 
 
 def _apply_options(record: DeploymentRecord) -> DeploymentRecord:
