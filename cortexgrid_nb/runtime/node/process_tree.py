@@ -57,9 +57,11 @@ def list_descendants(root: ProcessId, cache: str) -> set[ProcessId]:
     with contextlib.suppress(OSError, ValueError):
         known.update(ProcessId(*entry) for entry in json.loads(get_descendants_path(cache, root.pid).read_bytes()))
     is_pid_reused = psutil.pid_exists(root.pid) and not _has_started_at(root)
+    earliest = 0 if is_pid_reused or not (own := find_process(root)) else own.create_time() - 1
     for pid in psutil.pids():
         with contextlib.suppress(psutil.Error, OSError):
-            process = psutil.Process(pid)
+            if (process := psutil.Process(pid)).create_time() < earliest:
+                continue
             children[process.ppid()].append(process_id := ProcessId(pid, process.create_time()))
             if read_marked_replica(process) == root or (os.getpgid(pid) == root.pid and not is_pid_reused):
                 known.add(process_id)
