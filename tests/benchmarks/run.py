@@ -2,7 +2,7 @@
 
     python tests/benchmarks/run.py [PART ...]
 
-It needs wrk and minio on PATH, and the extras `test`, `torch` and `benchmark`.
+It needs wrk, minio and llama-server on PATH, and the extras `test`, `torch` and `benchmark`.
 """
 
 import compileall
@@ -20,6 +20,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", AWS_EC2_METADATA_DISABLED="true")
 
 import calling
+import features
 import local_grid
 import planning
 import servers
@@ -39,6 +40,7 @@ SIDES = {
 OTHER_PARTS = {
     "alone": local_grid.measure_other_waits,
     "scale": local_grid.measure_scale,
+    "features": features.measure_features,
     "calling": calling.measure_calls,
     "sharing": sharing.measure_sharing,
     "storage": storage.measure_transfers,

@@ -87,6 +87,7 @@ def test_routes_are_relayed_without_the_key_and_with_the_programs_model_name(gri
     client = create_openai_client(grid.openai_url, served)
     assert client.embeddings.create(model="strict", input="a", encoding_format="float").data[0].embedding == [1.0]
     url = served.url.replace("http", "ws", 1) + "/socket"
+    served.pause()
     with websockets.sync.client.connect(url, additional_headers=served.headers, proxy=None) as socket:
         socket.send("ab")
         assert socket.recv() == "abab"
