@@ -40,18 +40,20 @@ class Reservation:
         self.gpu_ids = tuple(map(visible_uuids.index, view.gpu_uuids)) if is_visible else view.gpu_ids
         """The GPUs' indexes in this process, as in `torch.device("cuda", index)`."""
         self._controller, self._requirements, self._has_ended = controller, view.requirements, threading.Event()
+        self._is_releasing = False
         _own_ids.add(self.id)
         threading.Thread(target=self._send_heartbeats, name="reservation", daemon=True).start()
 
     def release(self) -> None:
         """Let models use the memory again. What this process still holds stays its own."""
+        self._is_releasing = True
         self._controller.release_reservation(self.id)
         self._has_ended.set()
 
     def _send_heartbeats(self) -> None:
         while not self._has_ended.wait(min(HEARTBEAT_INTERVAL_S, max(self.expires_at.timestamp() - time.time(), 1))):
             with contextlib.suppress(CortexGridError):
-                if self._controller.renew_reservation(self.id) is None and not self._has_ended.wait(1):
+                if self._controller.renew_reservation(self.id) is None and not self._is_releasing:
                     self._has_ended.set()
                     print(f"{self!r} has expired or was lost, so models may use its memory again.", file=sys.stderr)
         _own_ids.discard(self.id)
