@@ -92,11 +92,13 @@ class ControllerClient:
     drain_node = _create_stub(SharingAPI.drain_node)
     undrain_node = _create_stub(SharingAPI.undrain_node)
 
-    def __init__(self, serve_url: str, store: Store, hint: str, *, is_local: bool = False) -> None:
+    def __init__(
+        self, serve_url: str, store: Store, hint: str, *, is_local: bool = False, credential: str = ""
+    ) -> None:
         """`hint` is the next step for a user whose controller does not respond."""
         self.url, self._store, self._hint, self._is_local = serve_url, store, hint, is_local
         self._session = create_session(serve_url)
-        self._credential = ""
+        self._credential = credential
 
     def get_job(self, job_id: str) -> Job:
         """The credential opens every job. It is read by the first call, once the address has proved to be a grid."""

@@ -173,7 +173,9 @@ def create_controller_client(home: Home, run: Run) -> "ControllerClient":
 
     role = run.head or run.member
     store = Store(role.store if role else str(home.store))
-    return ControllerClient(run.serve_url, store, f"run `{home.format_command('down')}`, then connect")
+    credential = home.credential.read_text() if role and home.credential.exists() else ""
+    hint = f"run `{home.format_command('down')}`, then connect"
+    return ControllerClient(run.serve_url, store, hint, credential=credential)
 
 
 def _wait_until_ready_or_stopped(home: Home, report_progress: Callable[[str], None]) -> None:

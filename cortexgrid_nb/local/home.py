@@ -108,6 +108,7 @@ class Home:
         self.cache = self.path / "cache"
         self.log = self.path / "grid.log"
         self.token = self.path / "ray-token"
+        self.credential = self.path / "controller-credential"
         self.registry = self.path / "mlflow.db"
         self.mlflow_uri = f"sqlite:///{self.registry}"
         self._run = self.path / "run.json"

@@ -17,6 +17,7 @@ from cortexgrid_nb.local.ray_nodes import start_nodes
 from cortexgrid_nb.placement.selectors import ON_HEAD
 from cortexgrid_nb.runtime.messages import Settings
 from cortexgrid_nb.runtime.node import fork_server
+from cortexgrid_nb.store.backend import open_atomic_file
 from cortexgrid_nb.store.documents import CREDENTIAL_KEY
 from cortexgrid_nb.store.store import Store
 
@@ -49,6 +50,8 @@ def run_session(home: Home, run: Run, create_registry: StartProcess) -> None:
         ray.shutdown()
     else:
         _launch_control_plane(home, run)
+    if role := run.head or run.member:
+        _copy_credential(home, role.store)
     if registry_creation and registry_creation.wait():
         raise SystemExit("MLflow's database could not be created")
     if head := run.head:
@@ -80,21 +83,26 @@ def _launch_control_plane(home: Home, run: Run) -> None:
 
 
 def _check_membership() -> Settings:
-    """A node that cannot load models would fail each one that is placed on it."""
     from cortexgrid_nb.protocol.schemas import PROTOCOL
     from cortexgrid_nb.runtime.actors.launch import describe_controller, read_settings, wait_for_controller
 
-    store, protocol, _ = describe_controller(wait_for_controller())
+    _, protocol, _ = describe_controller(wait_for_controller())
     if protocol != PROTOCOL or (settings := read_settings()) is None:
         sys.exit("The head runs another release of cortexgrid-nb. Install the same one on every machine.")
+    return settings
+
+
+def _copy_credential(home: Home, store: str) -> None:
+    """With the copy, `down` drains without the store's credentials. A machine that lacks them could load no model."""
     ray_environment = dict(os.environ)
     fork_server.restore_user_environment()  # the store's credentials may be under the user's HOME
     try:
-        Store(store).read(CREDENTIAL_KEY, str)
+        credential = Store(store).read(CREDENTIAL_KEY, str)
     except CortexGridError as error:
         sys.exit(f"This machine cannot read store={store}: {error}. Set its credentials, or mount its directory.")
     os.environ.update(ray_environment)
-    return settings
+    with open_atomic_file(home.credential, 0o600) as file:
+        file.write(credential.encode())
 
 
 def _wait_until_listening(process: subprocess.Popen[bytes], address: str) -> None:

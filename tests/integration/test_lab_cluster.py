@@ -233,7 +233,7 @@ def test_head_and_node_recover_after_a_reboot(lab):
     lab.small.run("cortexgrid-nb join", **lab.head_variables)
     wait_until(lambda: lab.kernel.value("requests.post(f'{url}/describe', headers=headers).ok"), 240)
     assert lab.kernel.value(call) == ["small", "trained"]
-    assert "Stopped the head" in lab.head.run("cortexgrid-nb down", **lab.head_variables)
+    assert "Stopped the head" in lab.head.run("cortexgrid-nb down")
     assert lab.head.list_processes() == []
 
 
