@@ -59,7 +59,7 @@ BUSY_CELL = "print('busy', flush=True)\nwhile os.path.exists({gate!r}): sum(rang
 
 @pytest.fixture
 def tools(grid, nb):
-    return grid.deploy(nb.define_class(TOOLS), "tools")
+    return grid.deploy(nb.define_class(TOOLS), "behavior")
 
 
 @pytest.fixture
@@ -85,7 +85,7 @@ def tab(grid, shared_tab):
 
 @pytest.fixture
 def panel(tools, tab):
-    panel = show_panel(tab, "grid.deployment('tools')")
+    panel = show_panel(tab, "grid.deployment('behavior')")
     expect(get_field(panel, "number")).to_be_visible()
     return panel
 

@@ -24,7 +24,7 @@ def test_import_statements_are_found(cell, expected):
 
 def test_own_imports_do_not_make_the_first_edit_a_new_instance(grid, shared_home, kernels):
     kernel = kernels(CORTEXGRID_HOME=str(shared_home.path))
-    cell = "%%cortexgrid_serve first --as served\nclass First:\n    def run(self):\n        return {}"
+    cell = "%%cortexgrid_serve own-imports --as served\nclass First:\n    def run(self):\n        return {}"
     kernel.run("%load_ext cortexgrid_nb")
     kernel.run(cell.format(1))
     assert "in-place switch" in kernel.run(cell.format(2))

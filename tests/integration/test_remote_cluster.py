@@ -183,7 +183,7 @@ def test_versions_keys_history_and_gc_on_s3(head, nb, monkeypatch):
     served.rollback(version=1)
     headers = {"Authorization": f"Bearer {grid.create_key('alice', models=['reader'])}"}
     assert requests.post(f"{served.url}/read", headers=headers, timeout=60).json() == "first"
-    assert 'caller="alice"' in requests.get(grid.metrics_url, headers=headers, timeout=60).text
+    wait_until(lambda: 'caller="alice"' in requests.get(grid.metrics_url, headers=headers, timeout=60).text)
     grid.revoke_key("alice")
     assert requests.post(f"{served.url}/read", headers=headers, timeout=60).status_code == 401
 
