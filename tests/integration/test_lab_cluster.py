@@ -209,7 +209,7 @@ def test_node_joins_and_returns_after_a_partition(lab):
     lab.network.set_connected(lab.large, True)
     wait_for_tiers(lab, [12, 24, 80])
     assert list(kernel.value("caller.client.run()")) == ["small", "large"]
-    wait_until(lambda: "is a node of the cluster" in lab.large.run("cortexgrid-nb status", check=False))
+    wait_until(lambda: "is a node of the cluster" in lab.large.run("cortexgrid-nb status; true"))
     kernel.run("import asyncio\nin_flight = asyncio.get_running_loop().run_in_executor(None, second.client.sleep, 8)")
     wait_until(lambda: kernel.value("'sleeping' in second.logs()"))
     assert "Stopped a node of the cluster" in lab.large.run("cortexgrid-nb down")
